@@ -1,0 +1,23 @@
+"""Checks on the options that users pass, with one wording."""
+
+import math
+from collections.abc import Collection
+from numbers import Integral, Real
+
+
+def whole_number(name: str, value: object, least: int, most: float = math.inf) -> int:
+    if isinstance(value, bool) or not isinstance(value, Integral) or not least <= int(value) <= most:
+        limits = f"of at least {least}" if most == math.inf else f"from {least} to {most:,}"
+        raise ValueError(f"{name} must be a whole number {limits}, not {value!r}.")
+    return int(value)
+
+
+def number_above(name: str, value: object, bound: float) -> float:
+    if isinstance(value, bool) or not isinstance(value, Real) or not bound < float(value) < math.inf:
+        raise ValueError(f"{name} must be a finite number above {bound}, not {value!r}.")
+    return float(value)
+
+
+def one_of(name: str, value: object, choices: Collection[str]) -> None:
+    if not isinstance(value, str) or value not in choices:
+        raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}, not {value!r}.")

@@ -1,0 +1,75 @@
+"""The commands that explain one image."""
+
+import time
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+from gpuxai.cli import options as opt
+
+DEMO_MODEL = "timm/resnet18.a1_in1k"
+
+
+def explain(
+    image: Annotated[Path, Argument(metavar="IMAGE", help="An image file.")],
+    model: opt.Model,
+    method: opt.Method = "shap",
+    target: opt.Target = None,
+    budget: opt.Budget = None,
+    tolerance: opt.Tolerance = None,
+    seed: opt.Seed = 0,
+    device: opt.Device = None,
+    out: Annotated[
+        Path | None, Option(metavar="FILE", help="The figure to write. Default: IMAGE-METHOD.png in this folder.")
+    ] = None,
+    segments: opt.Segments = None,
+    n_segments: opt.NSegments = None,
+    fill: opt.Fill = None,
+    output: opt.Output = None,
+    precision: opt.Precision = None,
+    batch_size: opt.BatchSize = None,
+    compile: opt.Compile = False,
+) -> None:
+    """Explain one image: print the top regions, and write a figure."""
+    from gpuxai.explainers.request import Request
+    from gpuxai.maskers.files import read_image
+    from gpuxai.plots.figure import check_figure_path
+
+    # Everything that can be wrong without the model is checked before it is fetched.
+    request = Request.of(method, budget, tolerance, seed)
+    picture = read_image(image)
+    out = out or Path(f"{image.stem}-{request.method.name}.png")
+    check_figure_path(out)
+    if out.exists() and out.samefile(image):
+        raise ValueError(f"--out would overwrite the image {str(image)!r}. Choose another file.")
+    explainer = opt.load_explainer(
+        model,
+        device=device,
+        segments=segments,
+        n_segments=n_segments,
+        fill=fill,
+        output=output,
+        precision=precision,
+        batch_size=batch_size,
+        compile=compile,
+    )
+    start = time.perf_counter()
+    explanation = explainer.explain(
+        picture, method, target=opt.parse_targets(target), budget=budget, tolerance=tolerance, seed=seed
+    )
+    print(f"{explanation}\nExplained in {time.perf_counter() - start:.1f} s.")
+    explanation.plot(path=out)
+    print(f"Wrote {out}")
+
+
+def demo(
+    method: opt.Method = "shap",
+    budget: opt.Budget = None,
+    device: opt.Device = None,
+    out: Annotated[Path, Option(metavar="FILE", help="The figure to write.")] = Path("gpuxai-demo.png"),
+) -> None:
+    """Explain scikit-image's photo of a cat with a pretrained ResNet-18 (a 47 MB download)."""
+    import skimage.data
+
+    explain(Path(skimage.data.data_dir) / "chelsea.png", DEMO_MODEL, method, budget=budget, device=device, out=out)

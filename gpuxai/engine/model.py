@@ -1,0 +1,179 @@
+"""The user's model, and the ways in which it can be run."""
+
+import platform
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from gpuxai.checks import one_of, whole_number
+from gpuxai.engine.batches import Runner
+from gpuxai.engine.outputs import OUTPUTS, Output, to_scores
+from gpuxai.engine.replica import Replica, can_replicate, tensors_of
+from gpuxai.game import Format
+
+_HALVES = {"float16": torch.float16, "bfloat16": torch.bfloat16}
+
+
+def fast_dtypes(device: torch.device) -> list[torch.dtype]:
+    """The 16-bit types that this hardware computes natively, best first."""
+    if device.type == "cuda":  # float16 is as fast as bfloat16 there, and finer
+        major = torch.cuda.get_device_capability(device)[0]
+        return [torch.float16] * (major >= 7) + [torch.bfloat16] * (major >= 8)
+    if platform.machine() == "aarch64":
+        native = torch.backends.mkldnn.is_available() and torch.ops.mkldnn._is_mkldnn_bf16_supported()  # type: ignore[no-untyped-call]
+    else:  # oneDNN also emulates bfloat16 on older AVX-512 chips, more slowly than float32
+        native = torch.cpu._is_avx512_bf16_supported()
+    return [torch.bfloat16] if native else []
+
+
+def check_device(device: str | torch.device) -> torch.device:
+    try:
+        device = torch.device(device)
+    except RuntimeError:
+        raise ValueError(f"Unknown device {device!r}. Use 'cpu', 'cuda', or 'cuda:N' for one GPU of several.") from None
+    if device.type == "cpu":
+        return torch.device("cpu")
+    if device.type != "cuda":
+        raise ValueError(f"gpuxai runs on CUDA and on the CPU, not on {device.type!r}. Pass device='cpu'.")
+    if (device.index or 0) >= (count := torch.cuda.device_count()):
+        raise ValueError(f"Device {str(device)!r} is not available: PyTorch sees {count} GPUs. Use device 'cpu'.")
+    return torch.device("cuda", torch.cuda.current_device() if device.index is None else device.index)
+
+
+def best_device(wanted: str | torch.device | None) -> torch.device:
+    return check_device(wanted or ("cuda" if torch.cuda.is_available() else "cpu"))
+
+
+@dataclass(frozen=True)
+class Tuning:
+    """A faster way to run the model, which a probe must confirm."""
+
+    half: torch.dtype | None
+    channels_last: bool
+
+
+class Model:
+    """A module or callable, with the options that say how to run it."""
+
+    def __init__(
+        self,
+        function: Callable[..., Any],
+        *,
+        output: Output = "raw",
+        device: str | torch.device | None = None,
+        precision: str = "auto",
+        batch_size: int | None = None,
+        compile: bool = False,
+    ) -> None:
+        if not callable(function):
+            hint = (
+                "To load one by name, use from_pretrained."
+                if isinstance(function, str)
+                else "Pass its predict function."
+            )
+            raise TypeError(f"The model must be a module or a callable, not a {type(function).__name__}. {hint}")
+        if not callable(output):
+            one_of("output", output, OUTPUTS)
+        one_of("precision", precision, ("auto", "full", *_HALVES))
+        self.function = function
+        self.output = output
+        self.precision = precision
+        self.batch_size = None if batch_size is None else whole_number("batch_size", batch_size, 1)
+        self.compile = compile
+        self._device = None if device is None else check_device(device)
+        self._moved, self._tuned = Replica(), Replica()
+
+    @property
+    def module(self) -> nn.Module | None:
+        """The module that is called, or whose method is."""
+        owner = getattr(self.function, "__self__", self.function)
+        return owner if isinstance(owner, nn.Module) else None
+
+    def _tensors(self) -> Iterator[Tensor]:
+        return iter(()) if self.module is None else tensors_of(self.module)
+
+    @property
+    def dtype(self) -> torch.dtype | None:
+        """The model's own precision, if it shows one."""
+        return next((tensor.dtype for tensor in self._tensors() if tensor.is_floating_point()), None)
+
+    def device(self, of_input: torch.device) -> torch.device:
+        return self._device or check_device(next((t.device for t in self._tensors() if not t.is_meta), of_input))
+
+    @contextmanager
+    def evaluating(self, device: torch.device) -> Iterator[None]:
+        """Eval mode without gradients, whatever the caller's modes; every flag is put back afterwards."""
+        module = self.module
+        flags = [] if module is None else [(part, part.training) for part in module.modules()]
+        switch = any(training for _, training in flags)
+        try:
+            if module is not None and switch:
+                module.eval()
+            with torch.inference_mode(False), torch.no_grad(), torch.autocast(device.type, enabled=False):
+                yield
+        finally:
+            # Through train(), which some modules override. Parents come first, so children have the last word.
+            for part, training in flags if switch else ():
+                if part.training != training:
+                    part.train(training)
+
+    def tunings(self, device: torch.device, shape: tuple[int, ...], exact: bool) -> list[Tuning]:
+        """What to try, best first. `exact` rules out 16-bit arithmetic."""
+        module = self.module
+        channels_last = len(shape) == 3 and (
+            module is None or any("Conv2d" in getattr(m, "original_name", type(m).__name__) for m in module.modules())
+        )
+        if self.precision in _HALVES and not exact:
+            return [Tuning(_HALVES[self.precision], layout) for layout in sorted({channels_last, False}, reverse=True)]
+        earn = self.precision == "auto" and not exact and self.dtype in (torch.float32, None)
+        halves = fast_dtypes(device) if earn else []
+        return [Tuning(half, channels_last) for half in halves] + [Tuning(None, True)] * channels_last
+
+    def variant(
+        self,
+        device: torch.device,
+        tuning: Tuning | None = None,
+        folds: Mapping[nn.Conv2d, nn.Module] | None = None,
+    ) -> "Variant":
+        """The model as given, or tuned. A tuned variant lasts until the next is made, as they share one copy."""
+        function, dtype, autocast = self.function, self.dtype, None
+        channels_last = tuning is not None and tuning.channels_last
+        half = tuning.half if tuning else None
+        elsewhere = next((tensor.device for tensor in self._tensors() if not tensor.is_meta), device) != device
+        if isinstance(function, nn.Module) and dtype is not None and (tuning or elsewhere) and can_replicate(function):
+            replica = self._tuned if tuning else self._moved
+            function = replica.build(function, Format(device, half, channels_last), folds or {})
+            dtype = half or dtype
+        elif elsewhere:
+            raise ValueError(f"This model cannot be copied to {device}. Move it there yourself, or leave device unset.")
+        else:
+            autocast = half
+        return Variant(function, Format(device, dtype, channels_last), autocast, self.output)
+
+
+@dataclass(frozen=True)
+class Variant:
+    """The model, made ready for one format."""
+
+    function: Callable[..., Any]
+    format: Format
+    autocast: torch.dtype | None
+    output: Output
+
+    def runner(self, compile: bool = False) -> Runner:
+        device, function = self.format.device, self.function
+        if compile:
+            function = torch.compile(function, dynamic=False, mode="reduce-overhead" if device.type == "cuda" else None)
+
+        def forward(batch: Tensor) -> Tensor:
+            if compile and device.type == "cuda":
+                torch.compiler.cudagraph_mark_step_begin()  # type: ignore[no-untyped-call]
+            with torch.autocast(device.type, self.autocast) if self.autocast else nullcontext():
+                returned = function(batch)
+            return to_scores(self.output(returned) if callable(self.output) else returned, len(batch))
+
+        return Runner(forward, self.format, fixed_shape=compile)

@@ -1,0 +1,125 @@
+"""From whatever a model returns to the numbers being explained."""
+
+import difflib
+import math
+import operator
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+Output = str | Callable[[Any], Any]
+Target = int | str | Sequence[int | str] | Tensor | None
+
+OUTPUTS = ("raw", "probability", "softmax", "sigmoid", "log_odds")
+_LEAST_PROBABILITY = 2.0**-24  # the gap below 1 in float32; with it, 0 and 1 get log-odds of equal size
+
+
+def to_scores(returned: Any, n_rows: int) -> Tensor:
+    """A model's output as `[N, C]`."""
+    if isinstance(returned, Mapping) and ("logits" in returned or len(returned) == 1):
+        returned = returned["logits"] if "logits" in returned else next(iter(returned.values()))
+    elif isinstance(returned, tuple) and len(returned) == 1:
+        returned = returned[0]
+    returned = getattr(returned, "logits", returned)
+    if not isinstance(returned, Tensor):
+        several = isinstance(returned, Mapping | tuple) or (
+            isinstance(returned, list) and any(isinstance(part, Tensor) and part.ndim > 1 for part in returned)
+        )
+        if several or (array := np.array(returned)).dtype.kind not in "biuf":
+            keys = f" with keys {list(returned)}" if isinstance(returned, Mapping) else ""
+            raise TypeError(
+                f"The model returned a {type(returned).__name__}{keys}, and it is not clear which part to explain. "
+                "Pass a function that picks the scores, such as output=lambda result: result[0]."
+            )
+        returned = torch.from_numpy(array)
+    scores: Tensor = returned
+    if n_rows == 1 and scores.ndim <= 1:  # a model that ends in squeeze() drops a batch axis of one
+        scores = scores.reshape(1, -1)
+    if scores.shape[:1] != (n_rows,) or sum(size > 1 for size in scores.shape[1:]) > 1 or not scores.numel():
+        raise ValueError(
+            f"For a batch of {n_rows} the model returned shape {list(scores.shape)}, not [{n_rows}] or "
+            f"[{n_rows}, classes]. Pass output= a function that reduces it to one score or row of scores per input."
+        )
+    return scores.reshape(n_rows, -1)
+
+
+def resolve_targets(target: Target, scores: Tensor, names: Sequence[str]) -> list[int]:
+    """The columns to explain, given the scores `[C]` of the whole input and a name for each."""
+    if target is None:
+        return [int(scores.argmax())]
+    wanted: Any = target.tolist() if isinstance(target, Tensor | np.ndarray) else target
+    wanted = wanted if isinstance(wanted, Sequence) and not isinstance(wanted, str) else [wanted]
+    if not wanted:
+        raise ValueError("target is empty. Name at least one class, or pass None for the predicted one.")
+    return [_find_name(one, names) if isinstance(one, str) else _check_index(one, len(names)) for one in wanted]
+
+
+def _check_index(target: Any, n_columns: int) -> int:
+    if isinstance(target, bool) or not hasattr(target, "__index__"):
+        raise TypeError(f"A target must be a class index or name, not {target!r}.")
+    if not 0 <= target < n_columns:
+        raise ValueError(f"Target {target} is out of range: the model has {n_columns} outputs, numbered from 0.")
+    return operator.index(target)
+
+
+def _find_name(target: str, names: Sequence[str]) -> int:
+    """Match a name exactly, or else one of its comma-separated synonyms in any case."""
+    synonyms = [[part.strip() for part in [name.lower(), *name.lower().split(",")]] for name in names]
+    found = [index for index, name in enumerate(names) if name == target]
+    found = found or [index for index, parts in enumerate(synonyms) if target.strip().lower() in parts]
+    if len(found) == 1:
+        return found[0]
+    if found:
+        choices = "; ".join(f"{index} ({names[index]})" for index in found)
+        raise ValueError(f"Target {target!r} names several classes: {choices}. Give the index.")
+    close = [name for name in names if target.lower() in name.lower()][:5] or difflib.get_close_matches(target, names)
+    hint = f"Did you mean {' or '.join(map(repr, close))}?" if close else "Give an index, or one of class_names."
+    raise ValueError(f"No class is named {target!r}. {hint}")
+
+
+def column_names(class_names: Sequence[str] | None, n_columns: int) -> Sequence[str]:
+    if class_names is None:
+        return ["output"] if n_columns == 1 else [f"class {index}" for index in range(n_columns)]
+    if n_columns == 1 and len(class_names) == 2:  # one column scores the positive class
+        return class_names[1:]
+    if len(class_names) != n_columns:
+        raise ValueError(f"There are {len(class_names)} class_names for {n_columns} outputs. Give one name for each.")
+    return class_names
+
+
+@dataclass(frozen=True)
+class Readout:
+    """One explanation's map from scores `[B, C]` to its targets' outputs `[B, T]`, in float64."""
+
+    output: str
+    targets: Tensor
+    from_probabilities: bool  # the model has applied its own softmax or sigmoid
+
+    @staticmethod
+    def choose(output: str, targets: Tensor, probe: Tensor) -> "Readout":
+        """Decide once, from a few rows of scores, whether they are probabilities already."""
+        open_question = output in ("probability", "sigmoid", "log_odds")
+        return Readout(output, targets, open_question and bool(((probe >= 0) & (probe <= 1)).all()))
+
+    def __call__(self, scores: Tensor) -> Tensor:
+        chosen = scores.index_select(1, self.targets.to(scores.device)).double()
+        if self.output == "raw":
+            return chosen
+        if self.from_probabilities:
+            outputs = chosen.logit(_LEAST_PROBABILITY) if self.output == "log_odds" else chosen
+            # A row that proves the decision wrong becomes NaN, which the engine reports without a wait per batch.
+            return outputs.masked_fill(((scores < 0) | (scores > 1)).any(1, keepdim=True), math.nan)
+        if self.output == "sigmoid" or scores.shape[1] == 1:
+            return chosen if self.output == "log_odds" else chosen.sigmoid()
+        scores = scores.double()
+        if self.output != "log_odds":
+            return (chosen - scores.logsumexp(1, keepdim=True)).exp()
+        # The other classes' share is a difference, which only the leading class could lose to rounding.
+        best, leader = scores.max(1, keepdim=True)
+        rest = scores.scatter(1, leader, -math.inf).logsumexp(1, keepdim=True)
+        log_p = chosen - torch.logaddexp(best, rest)
+        return torch.where(leader == self.targets.to(scores.device), chosen - rest, log_p - (-log_p.exp()).log1p())

@@ -1,0 +1,76 @@
+"""A few masks at the model's own precision: they fix the targets, and are the yardstick for faster arithmetic."""
+
+import functools
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from gpuxai.engine.outputs import Readout
+from gpuxai.game import Masker
+
+LEAST_TUNED_BUDGET = 64  # below it, a probe costs more than tuning saves
+SHARE_FOR_16_BITS = 0.1  # of the outputs' spread; errors add in squares, so this is 1% of their variance
+SHARE_FOR_ROUNDING = 1e-3
+_SHARE_FOR_REPEATS = 0.05
+
+
+@dataclass
+class ProbedGame:
+    """One input's game, with what the engine has learnt and spent on it."""
+
+    masker: Masker
+    readout: Readout
+    targets: list[int]
+    target_names: list[str]
+    probe_masks: Tensor  # [P, D]; the first two are all kept and none kept
+    probe_outputs: Tensor  # [P, T]
+    dtype: torch.dtype  # of the model's scores
+    exact: bool  # the answer is enumerated, so it deserves the model's own precision
+    tunable: bool
+    n_evals: int
+    precision: str = "full"
+    precision_error: float = 0.0
+
+    @property
+    def n_features(self) -> int:
+        return self.masker.n_features
+
+    @property
+    def ends(self) -> Tensor:
+        return self.probe_outputs[:2]
+
+    def neighbours(self) -> Tensor | None:
+        return self.masker.neighbours()
+
+
+@functools.lru_cache(maxsize=256)
+def probe_masks(n_features: int, budget: int) -> Tensor:
+    """All kept, none kept, and masks that keep 40% to 90%, where a classifier changes its mind.
+
+    Their number keeps all probes together within 5% of the budget plus 20.
+    """
+    count = 0 if budget < 4 else 3 + min(budget // 200, 7)
+    inner = np.random.default_rng(0).random((count, n_features)) < np.linspace(0.4, 0.9, count)[:, None]
+    return torch.from_numpy(np.concatenate([np.ones((1, n_features), bool), np.zeros((1, n_features), bool), inner]))
+
+
+def error_share(outputs: Tensor, reference: Tensor) -> Tensor:
+    """The worst target's root-mean-square error over its spread; infinite if an output is not finite."""
+    error = (outputs - reference).square().mean(0).sqrt()
+    return torch.where(error == 0, 0.0, error / reference.std(0)).nan_to_num(torch.inf, torch.inf).max()
+
+
+def check_repeats(scores: Tensor, repeats: Sequence[Tensor], on_gpu: bool) -> None:
+    """Refuse a model that gave the whole input, row 0 of `scores`, other scores when asked again."""
+    unit = torch.finfo(scores.dtype).eps if scores.is_floating_point() else 0.0
+    scores = scores.double().nan_to_num(0, 0, 0)
+    rounding = max(8 * unit, 2e-3 if on_gpu else 1e-5)  # GPUs pick kernels by batch size, some of them TensorFloat-32
+    allowed = _SHARE_FOR_REPEATS * scores.std(0).norm() + rounding * scores[0].norm()
+    if any((repeat.double().nan_to_num(0, 0, 0) - scores[0]).norm() > allowed for repeat in repeats):
+        raise ValueError(
+            "The model gave two different answers for one input, so it has no one prediction to explain. "
+            "Call .eval() on any module inside it, and turn off whatever else is random or depends on the batch."
+        )

@@ -1,0 +1,1 @@
+"""Mask sampling, least squares and standard errors."""

@@ -1,0 +1,1 @@
+"""What users call: each explainer joins a masker, the engine and a method."""

@@ -1,0 +1,156 @@
+"""Explaining image models."""
+
+import os
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any, Self
+
+import torch
+from torch import nn
+
+from gpuxai.checks import one_of, whole_number
+from gpuxai.engine.model import Model, best_device
+from gpuxai.engine.outputs import Output, Target
+from gpuxai.explainers.base import ClassNames, Explainer
+from gpuxai.explainers.pipeline import Item
+from gpuxai.explainers.pretrained import load_pretrained
+from gpuxai.explainers.progress import progress_bar
+from gpuxai.explainers.request import MAX_FEATURES, Request
+from gpuxai.explanation import Explanation
+from gpuxai.game import Masker, Method
+from gpuxai.maskers.fills import Fill, check_fill, describe_fill
+from gpuxai.maskers.image import ImageMasker
+from gpuxai.maskers.layout import LAYOUTS
+from gpuxai.maskers.preprocess import Preprocessor
+from gpuxai.maskers.reader import ImageReader
+from gpuxai.maskers.segments import Segmenter, check_segmenter
+
+
+class ImageExplainer(Explainer):
+    """Explains a model's predictions by the regions of an image.
+
+    Args:
+        model: a module, or any callable from a batch of images to scores. It is left as found.
+        preprocess: the transform or processor that makes the model's input. Masks apply to its result.
+            Without it, a float tensor or array is the model's input as it is.
+        segments: "slic", "quickshift", "felzenszwalb", "grid", or a function from an `[H, W, C]` array with
+            values from 0 to 1 to an integer map.
+        n_segments: about how many regions to make.
+        fill: what hides a region: "mean", "segment_mean", "blur", a colour, or a tensor like the model's input.
+        output: what to explain: "raw", "probability", "softmax", "sigmoid", "log_odds", or a function of what
+            the model returns.
+        class_names: a name for each output.
+        device: where to run; by default the module's own device, or else the input's.
+        precision: "auto" uses 16 bits where a probe allows; "full" is the model's own; "bfloat16", "float16".
+        batch_size: rows per forward pass. It is halved when memory runs out.
+        compile: run the model through `torch.compile`, at one batch shape.
+        layout: "channels_first" or "channels_last", for arrays whose shape does not tell.
+    """
+
+    def __init__(
+        self,
+        model: Callable[..., Any],
+        preprocess: Callable[..., Any] | None = None,
+        *,
+        segments: Segmenter = "slic",
+        n_segments: int = 50,
+        fill: Fill = "mean",
+        output: Output = "raw",
+        class_names: ClassNames | None = None,
+        device: str | torch.device | None = None,
+        precision: str = "auto",
+        batch_size: int | None = None,
+        compile: bool = False,
+        layout: str | None = None,
+    ) -> None:
+        super().__init__(
+            Model(model, output=output, device=device, precision=precision, batch_size=batch_size, compile=compile),
+            class_names,
+        )
+        check_segmenter(segments)
+        check_fill(fill)
+        if layout is not None:
+            one_of("layout", layout, LAYOUTS)
+        parts = () if self._model.module is None else self._model.module.modules()
+        channels = next((part.in_channels for part in parts if isinstance(part, nn.Conv2d)), None)
+        self._reader = ImageReader(
+            preprocessor=None if preprocess is None else Preprocessor(preprocess, layout),
+            segmenter=segments,
+            n_segments=whole_number("n_segments", n_segments, 1, MAX_FEATURES),
+            fill=fill,
+            layout=layout,
+            needs_floats=self._model.dtype is not None,
+            mode="L" if channels == 1 else "RGB",
+        )
+        segmenter = segments if isinstance(segments, str) else getattr(segments, "__name__", type(segments).__name__)
+        self._masking = {"segments": segmenter, "n_segments": self._reader.n_segments, "fill": describe_fill(fill)}
+
+    @classmethod
+    def from_pretrained(cls, name: str | os.PathLike[str], **options: Any) -> Self:
+        """Load a classifier with its own preprocessing and class names, to explain its probabilities.
+
+        Args:
+            name: "timm/resnet50.a1_in1k", a Hugging Face model such as "google/vit-base-patch16-224",
+                "torchvision/resnet50" or "torchvision/resnet50.IMAGENET1K_V1", or a folder that timm or
+                transformers saved.
+            options: the constructor's. `device` is CUDA where there is one.
+        """
+        device = best_device(options.pop("device", None))
+        cls(nn.Identity(), **options)  # report a bad option before a long download
+        loaded = load_pretrained(os.fspath(name))
+        # These models return logits, which need not be guessed from their range.
+        output = options.pop("output", "probability")
+        if output == "probability":
+            output = "sigmoid" if loaded.task == "multi_label" else "raw" if loaded.task == "regression" else "softmax"
+        defaults = {"preprocess": loaded.preprocess, "class_names": loaded.class_names, "output": output}
+        return cls(loaded.model.eval().to(device), **(defaults | options))
+
+    def explain(
+        self,
+        image: Any,
+        method: str | Method = "shap",
+        *,
+        target: Target = None,
+        budget: int | None = None,
+        tolerance: float | None = None,
+        seed: int = 0,
+        segments: Any = None,
+        preprocessed: bool = False,
+        progress: bool | None = None,
+    ) -> Explanation:
+        """Explain the model's output on one image.
+
+        Args:
+            image: a path, PIL image, array or tensor.
+            method: "shap", "lime", or options such as `gpuxai.Lime(top_k=5)`.
+            target: a class index or name, or a list of them; by default the predicted class.
+            budget: masks to evaluate; by default 20 per feature, and at least 512.
+            tolerance: stop before the budget is spent, once ‖stderr‖ / ‖values‖ is under this.
+            seed: chooses the masks.
+            segments: this image's own map of integer ids, at the size of the model's input.
+            preprocessed: this tensor is already the model's input.
+            progress: show a bar; by default on long work in a terminal or notebook.
+        """
+        request = Request.of(method, budget, tolerance, seed)
+        item = self._prepare(image, target, segments, preprocessed, request)
+        with progress_bar(progress, item.budget, "mask") as advance:
+            return self._explain_group([item], request, advance)[0]
+
+    def _prepare(self, image: Any, target: Target, segments: Any, preprocessed: bool, request: Request) -> Item:
+        masker, picture, ids = self._reader.read(image, segments, preprocessed)
+        return Item(
+            masker=masker,
+            budget=request.budget_for(masker.n_features),
+            feature_names=tuple(map(str, ids)),
+            target=target,
+            masking=self._masking if segments is None else self._masking | {"segments": "given"},
+            input=picture,
+            segments=masker.segments,
+        )
+
+    def _alternatives(self, masker: Masker) -> Sequence[Masker]:
+        if not isinstance(masker, ImageMasker) or masker.axes == "CHW":
+            return [masker]
+        # A convolution takes a batch [N, H, W] for one image of N channels, so there the plane goes first.
+        first = replace(masker, axes="CHW")
+        return [first, masker] if masker.axes == "HW" else [masker, first]

@@ -1,0 +1,79 @@
+"""From probed games to explanations: the part that every kind of input shares."""
+
+import warnings
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from gpuxai.engine.outputs import Target
+from gpuxai.engine.probe import ProbedGame
+from gpuxai.engine.session import Session
+from gpuxai.explainers.request import Request
+from gpuxai.explanation import Explanation, Record
+from gpuxai.game import Attribution, Effort, Masker
+
+
+@dataclass(frozen=True)
+class Item:
+    """One input, ready for the engine, with what its explanation will say about it."""
+
+    masker: Masker
+    budget: int
+    feature_names: tuple[str, ...]
+    target: Target = None
+    masking: dict[str, Any] = field(default_factory=dict)
+    input: Tensor | None = None
+    segments: Tensor | None = None
+
+
+def explain_games(
+    session: Session, games: Sequence[ProbedGame], items: Sequence[Item], request: Request, output: str
+) -> list[Explanation]:
+    item_of = {id(game): item for game, item in zip(games, items, strict=True)}
+    found: dict[int, Attribution] = {}
+    for table in session.tables(games, request.tolerance):
+        effort = Effort([item_of[id(game)].budget for game in table.games], request.tolerance, request.seed)
+        found.update(zip(map(id, table.games), request.method.attribute(table, effort), strict=True))
+        del table  # with its copy of the weights, before the next one is made
+    return [_assemble(game, item_of[id(game)], found[id(game)], request, output) for game in games]
+
+
+def _assemble(game: ProbedGame, item: Item, found: Attribution, request: Request, output: str) -> Explanation:
+    constant = [name for name, same in zip(game.target_names, found.constant.tolist(), strict=True) if same]
+    if constant:
+        warnings.warn(
+            f"No mask changed the output for {', '.join(constant)}, so every value is zero. "
+            "Check that the model reads its input, and that hidden features differ from kept ones.",
+            stacklevel=5,
+        )
+    dtype = torch.float32 if game.dtype.is_floating_point and game.dtype != torch.float64 else torch.float64
+    return Explanation(
+        values=found.values.to(dtype),
+        stderr=found.stderr.to(dtype),
+        prediction=game.ends[0].to("cpu", dtype, copy=True),
+        base=found.base.to(dtype),
+        targets=tuple(game.targets),
+        target_names=tuple(game.target_names),
+        feature_names=item.feature_names,
+        output=output,
+        fidelity=None if found.constant.all() else found.fidelity.to(dtype),
+        n_evals=game.n_evals,
+        record=Record(
+            method=request.method.name,
+            options=asdict(request.method),  # type: ignore[call-overload]
+            estimator=found.estimator,
+            fallback=found.fallback,
+            seed=request.seed,
+            budget=item.budget,
+            tolerance=request.tolerance,
+            stop=found.stop,
+            precision=game.precision,
+            precision_error=game.precision_error,
+            masking=item.masking,
+        ),
+        input=item.input,
+        segments=item.segments,
+    )

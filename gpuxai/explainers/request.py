@@ -1,0 +1,46 @@
+"""The options of one call, checked once."""
+
+from dataclasses import dataclass
+
+from gpuxai.checks import number_above, whole_number
+from gpuxai.game import Method
+from gpuxai.methods import resolve
+
+MAX_FEATURES = 10_000
+MAX_BUDGET = 20_000_000
+MAX_MASK_ENTRIES = 4_000_000_000  # budget times features: the bytes that the masks take
+
+
+@dataclass(frozen=True)
+class Request:
+    method: Method
+    budget: int | None
+    tolerance: float | None
+    seed: int
+
+    @staticmethod
+    def of(method: str | Method, budget: int | None, tolerance: float | None, seed: int) -> "Request":
+        return Request(
+            resolve(method),
+            None if budget is None else whole_number("budget", budget, 1),
+            None if tolerance is None else number_above("tolerance", tolerance, 0),
+            whole_number("seed", seed, 0),
+        )
+
+    def budget_for(self, n_features: int) -> int:
+        """The masks to spend on an input: never more than there are."""
+        if n_features > MAX_FEATURES:
+            raise ValueError(f"There are {n_features:,} features, and the limit is {MAX_FEATURES:,}. Group them first.")
+        budget = min(self.budget or max(512, 20 * n_features), 1 << n_features)
+        least = min(1 << n_features, 2 * n_features + 2)
+        if budget < least:
+            raise ValueError(
+                f"A budget of {budget} is too small for {n_features} features: the least is {least}. "
+                "Raise the budget, or use fewer features."
+            )
+        most = min(MAX_BUDGET, MAX_MASK_ENTRIES // n_features)
+        if budget > most:
+            raise ValueError(
+                f"A budget of {budget:,} is past the limit of {most:,} for {n_features} features. Lower it."
+            )
+        return budget

@@ -1,0 +1,149 @@
+"""The result of explaining one input."""
+
+from __future__ import annotations
+
+import os
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from gpuxai.checks import whole_number
+from gpuxai.game import Stop
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+Z95 = 1.96  # standard errors to either side of a 95% interval
+
+
+@dataclass(frozen=True, kw_only=True)
+class Record:
+    """How an explanation was made."""
+
+    method: str
+    options: dict[str, Any]  # the method's, as its constructor takes them
+    estimator: str  # the one that gave the values
+    fallback: str | None  # why that is not the one asked for
+    seed: int
+    budget: int
+    tolerance: float | None
+    stop: Stop
+    precision: str  # the arithmetic of the sampled forward passes
+    precision_error: float  # its measured error, as a share of the outputs' spread
+    masking: dict[str, Any]  # how the input was cut into features, and how they were hidden
+
+
+class Feature(NamedTuple):
+    """One row of `Explanation.top`."""
+
+    feature: int
+    name: str
+    value: float
+    stderr: float | None
+
+
+@dataclass(frozen=True, kw_only=True, eq=False, repr=False)
+class Explanation:
+    """Attributions of T targets to D features, as CPU tensors.
+
+    Methods that take a `target` accept a class index or name from `targets`, and default to the first.
+    """
+
+    values: Tensor  # [T, D]
+    stderr: Tensor | None  # [T, D]
+    prediction: Tensor  # [T]
+    base: Tensor  # [T]: the output with all hidden (SHAP), or the intercept (LIME)
+    targets: tuple[int, ...]
+    target_names: tuple[str, ...]
+    feature_names: tuple[str, ...]
+    output: str
+    fidelity: Tensor | None  # [T]
+    n_evals: int
+    record: Record
+    input: Tensor | None = None  # the displayed picture, [H, W, 3] uint8
+    segments: Tensor | None = None  # [H, W]
+    pixel_values: Tensor | None = None  # [T, H, W]
+
+    def row(self, target: int | str | None = None) -> int:
+        """The row of `values` that explains a target."""
+        if target is None:
+            return 0
+        known = self.target_names if isinstance(target, str) else self.targets
+        if target not in known:
+            explained = ", ".join(f"{i} ({name})" for i, name in zip(self.targets, self.target_names, strict=True))
+            raise ValueError(f"Target {target!r} was not explained. Choose from {explained}, or explain it too.")
+        return known.index(target)
+
+    def top(self, k: int = 5, target: int | str | None = None) -> list[Feature]:
+        """The `k` features of greatest absolute value, greatest first."""
+        row = self.row(target)
+        values = self.values[row]
+        order = values.abs().argsort(descending=True, stable=True)[: whole_number("k", k, 0)]
+        return [
+            Feature(
+                i, self.feature_names[i], float(values[i]), None if self.stderr is None else float(self.stderr[row, i])
+            )
+            for i in order.tolist()
+        ]
+
+    def settled(self, target: int | str | None = None) -> int:
+        """How many places of `top` are settled: each beats every later one by more than a 95% interval."""
+        row = self.row(target)
+        size, order = self.values[row].abs().sort(descending=True, stable=True)
+        error = torch.zeros_like(size) if self.stderr is None else self.stderr[row, order]
+        rounding = 1e-6 * size[0]
+        for place in range(len(size) - 1):
+            margin = Z95 * torch.hypot(error[place], error[place + 1 :]) + rounding
+            if (size[place] - size[place + 1 :] <= margin).any():
+                return place
+        return len(size)
+
+    @property
+    def relative_error(self) -> Tensor | None:
+        """‖stderr‖ / ‖values‖ for each target, `[T]`: what `tolerance` is compared with."""
+        return None if self.stderr is None else relative_error(self.values, self.stderr)
+
+    def heatmap(self, target: int | str | None = None) -> Tensor:
+        """`[H, W]`, in which each pixel holds its segment's whole value."""
+        if self.segments is None:
+            raise ValueError("Only an image has a heatmap. Use values, top() or plot() for this explanation.")
+        return self.values[self.row(target)][self.segments]
+
+    def plot(
+        self, target: int | str | None = None, *, k: int = 8, path: str | os.PathLike[str] | None = None
+    ) -> Figure:
+        """Draw one target, or all if none is named, with the `k` greatest features.
+
+        With `path` the figure is written there. Without, it is a pyplot figure: `pyplot.show()` opens it.
+        """
+        from gpuxai.plots.figure import plot
+
+        return plot(self, target, k, path)
+
+    def to_frame(self) -> Any:
+        """A pandas DataFrame with a row per target and feature."""
+        from gpuxai.exports import to_frame
+
+        return to_frame(self)
+
+    def to_shap(self) -> Any:
+        """A `shap.Explanation` of the features, for shap's own plots."""
+        from gpuxai.exports import to_shap
+
+        return to_shap(self)
+
+    def __repr__(self) -> str:
+        from gpuxai.plots.text import describe
+
+        return describe(self)
+
+    def _repr_html_(self) -> str:
+        from gpuxai.plots.figure import to_html
+
+        return to_html(self)
+
+
+def relative_error(values: Tensor, stderr: Tensor) -> Tensor:
+    return stderr.norm(dim=-1) / values.norm(dim=-1).clamp_min(torch.finfo(values.dtype).tiny)

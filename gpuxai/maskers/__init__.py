@@ -1,0 +1,1 @@
+"""Maskers turn masks into model inputs."""

@@ -1,0 +1,51 @@
+"""LIME: a weighted linear model around the input."""
+
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from gpuxai.checks import number_above, one_of, whole_number
+from gpuxai.estimation import selection
+from gpuxai.estimation.laws import CoinLaw
+from gpuxai.estimation.rounds import ESTIMATORS, estimate
+from gpuxai.game import Attribution, Effort, Player
+
+_SELECTIONS = {"forward": selection.forward, "highest_weights": selection.highest_weights}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Lime:
+    """The weighted linear fit that the lime package converges to, without its ridge penalty.
+
+    Args:
+        kernel_width: how fast a mask's weight falls with its cosine distance from the whole input.
+        top_k: fit only this many features for each target; the others get zero.
+        selection: how they are chosen: "forward", "highest_weights", or "auto", which is forward up to six.
+        estimator: "regression", "surrogate", or "auto" to choose by the kind of input.
+    """
+
+    kernel_width: float = 0.25
+    top_k: int | None = None
+    selection: str = "auto"
+    estimator: str = "auto"
+
+    name = "lime"
+
+    def __post_init__(self) -> None:
+        # Below this width only the whole input has any weight, and no line is defined.
+        object.__setattr__(self, "kernel_width", number_above("kernel_width", self.kernel_width, 0.03))
+        if self.top_k is not None:
+            object.__setattr__(self, "top_k", whole_number("top_k", self.top_k, 1))
+        one_of("selection", self.selection, ("auto", *_SELECTIONS))
+        one_of("estimator", self.estimator, ESTIMATORS)
+
+    def attribute(self, player: Player, effort: Effort) -> list[Attribution]:
+        select = None if self.top_k is None else self._select
+        return estimate(CoinLaw(self.kernel_width), self.estimator, player, effort, select)
+
+    def _select(self, values: Tensor, variance: Tensor) -> tuple[Tensor, Tensor]:
+        if self.top_k is None or self.top_k >= values.shape[1]:
+            return values, variance
+        choose = _SELECTIONS.get(self.selection, selection.forward if self.top_k <= 6 else selection.highest_weights)
+        gram = selection.exact_gram(CoinLaw(self.kernel_width), values.shape[1]).to(values.device)
+        return selection.refit(gram, values, variance, choose(gram, values, self.top_k))

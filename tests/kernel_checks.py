@@ -1,0 +1,58 @@
+"""Checks of the Triton kernel. Run as a program, because the interpreter must be chosen before Triton loads."""
+
+import itertools
+import sys
+
+import torch
+
+from gpuxai_kernels.render import torch_renderer, triton_renderer
+
+SHAPES = [(1, 1, 1, 1), (3, 35, 5, 9), (1, 1025, 1, 8), (2, 1500, 300, 17)]  # planes, N, features, masks
+
+
+def case(planes, n, n_features, n_masks, dtype, device):
+    kept, hidden = torch.randint(-128, 127, (2, planes, n * dtype.itemsize), dtype=torch.int8, device=device).view(
+        dtype
+    )
+    feature = torch.randint(n_features, (n,), device=device)
+    masks = torch.rand(n_masks, n_features, device=device) < 0.5
+    return kept, hidden, feature, masks
+
+
+def values(device="cpu"):
+    """Both versions equal `where`, and the kernel writes nothing around its output."""
+    from gpuxai_kernels.render_triton import launch
+
+    for shape, dtype in itertools.product(SHAPES, [torch.int8, torch.int16, torch.int32, torch.int64]):
+        kept, hidden, feature, masks = case(*shape, dtype, device)
+        expected = torch.where(masks[:, None, feature], kept, hidden)
+        for version in (torch_renderer, triton_renderer):
+            assert torch.equal(version(kept, hidden, feature)(masks), expected), (version, shape, dtype)
+        guarded = torch.full((len(masks) + 32, *kept.shape), 77, dtype=dtype, device=device)
+        launch(guarded[16:-16], masks.view(torch.uint8), kept, hidden, feature.int())
+        assert (guarded[:16] == 77).all()
+        assert (guarded[-16:] == 77).all()
+
+
+def compiles():
+    """For Ampere and Hopper, also with the integers that Triton turns into constants when they are 1."""
+    import triton
+    from triton.backends.compiler import GPUTarget
+    from triton.compiler import ASTSource
+
+    from gpuxai_kernels.render_triton import BLOCK, ROWS, render_kernel
+
+    integers = ["n_masks", "n_features", "n_elements", "plane"]
+    for capability, (bits, ones) in itertools.product([80, 90], [("i16", []), ("i32", integers), ("i8", integers[:2])]):
+        constants = {"BLOCK": BLOCK, "ROWS": ROWS} | dict.fromkeys(ones, 1)
+        signature = {"out": f"*{bits}", "masks": "*u8", "kept": f"*{bits}", "hidden": f"*{bits}", "feature": "*i32"}
+        signature |= dict.fromkeys(integers, "i32") | dict.fromkeys(constants, "constexpr")
+        kernel = triton.compile(
+            ASTSource(render_kernel, signature, constants), target=GPUTarget("cuda", capability, 32)
+        )
+        assert kernel.asm["cubin"]
+        assert "st.global" in kernel.asm["ptx"]
+
+
+if __name__ == "__main__":
+    {"values": values, "compiles": compiles}[sys.argv[1]]()

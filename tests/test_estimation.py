@@ -1,0 +1,77 @@
+"""The sampler and the least-squares fit, each against its definition."""
+
+import math
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from torch.testing import assert_close
+
+from gpuxai import explain_game
+from gpuxai.estimation.laws import CoinLaw, ShapleyLaw
+from gpuxai.estimation.regression import Design, Regression, pad
+from gpuxai.estimation.sampling import draw
+from tests import oracles
+
+LAWS = [ShapleyLaw(), CoinLaw(0.25)]
+CPU = torch.device("cpu")
+
+
+@given(st.sampled_from(LAWS), st.integers(2, 40), st.integers(0, 400), st.integers(0, 100))
+def test_masks_are_distinct_complementary_pairs(law, n, extra, seed):
+    budget = min(2**n, 2 * n + 2 + extra)
+    masks = draw(law, n, budget, seed).masks
+    assert len(masks) == len(masks.unique(dim=0)) == budget // 2 * 2
+    assert torch.equal(masks[::2], ~masks[1::2])
+    assert masks[0].all()
+
+
+@pytest.mark.parametrize("law", LAWS)
+@pytest.mark.parametrize("n", [10, 51])
+def test_a_larger_sample_extends_a_smaller_one(law, n):
+    assert torch.equal(draw(law, n, 900, 3).masks[:300], draw(law, n, 300, 3).masks)
+
+
+def test_shap_draws_each_size_equally_often_and_enumerates_the_small_ones():
+    counts = draw(ShapleyLaw(), 20, 2000, 0).masks.sum(1).bincount()
+    assert counts[1] == counts[19] == math.comb(20, 1)
+    assert counts[2:19].max() - counts[2:19].min() <= 2
+
+
+@pytest.mark.parametrize("law", LAWS)
+def test_padding_and_blocks_change_nothing(law, monkeypatch):
+    samples = [draw(law, n, budget, 0) for n, budget in [(12, 700), (5, 32), (30, 300), (1, 2)]]
+    outputs = [
+        torch.randn(len(sample.masks), t, dtype=torch.float64) for sample, t in zip(samples, [1, 3, 2, 1], strict=True)
+    ]
+    alone = [Regression(Design.of([s], law.anchored, CPU)).fit(y[None]) for s, y in zip(samples, outputs, strict=True)]
+    monkeypatch.setattr("gpuxai.estimation.regression._BLOCK_ELEMENTS", {"cpu": 1})
+    together = Regression(Design.of(samples, law.anchored, CPU)).fit(pad(outputs))
+    for index, fit in enumerate(alone):
+        for name in ("values", "base", "variance", "residuals"):
+            own = getattr(fit, name)[0]
+            assert_close(getattr(together, name)[index][tuple(map(slice, own.shape))], own)
+
+
+def test_residuals_and_fidelity_are_those_of_refitting_without_each_pair():
+    game, sample = oracles.classifier_game(10), draw(CoinLaw(0.25), 10, 80, 0)
+    masks, outputs, weights = sample.masks, game(sample.masks), sample.weights
+    held_out = torch.empty_like(outputs)
+    for pair in range(40):
+        others = torch.arange(80) // 2 != pair
+        slopes, intercept = oracles.weighted_fit(masks[others], outputs[others], weights[others])
+        held_out[~others] = (outputs - masks.double() @ slopes - intercept)[~others]
+    fit = Regression(Design.of([sample], False, CPU)).fit(outputs[None, :, None])
+    assert_close(fit.residuals[0, :, 0], held_out)
+    total = weights @ (outputs - weights @ outputs / weights.sum()) ** 2
+    assert_close(explain_game(game, 10, "lime", 80).fidelity[0], 1 - weights @ held_out**2 / total)
+
+
+def test_enumerated_fidelity_is_the_exact_weighted_r_squared():
+    game, masks = oracles.table_game(6, 0), oracles.all_masks(6)
+    slopes, intercept = oracles.lime_limit(game, 6)
+    outputs, weights = game(masks), oracles.lime_weights(masks)
+    total = weights @ (outputs - weights @ outputs / weights.sum()) ** 2
+    expected = 1 - weights @ (outputs - masks.double() @ slopes - intercept) ** 2 / total
+    assert_close(explain_game(game, 6, "lime").fidelity[0], expected)

@@ -1,0 +1,107 @@
+"""What can be known about the CUDA path on a machine without a GPU."""
+
+import importlib.util
+import os
+import subprocess
+import sys
+from collections import Counter
+
+import pytest
+import torch
+from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from gpuxai import ImageExplainer, Lime, Shap
+from gpuxai.engine.batches import Batcher, Job
+from gpuxai.engine.model import Model, Tuning
+from gpuxai.engine.outputs import Readout
+from gpuxai.estimation.laws import CoinLaw, ShapleyLaw
+from gpuxai.estimation.regression import Design, Regression
+from gpuxai.estimation.sampling import draw
+from gpuxai.maskers.image import ImageMasker
+from gpuxai_kernels import render
+from tests.oracles import conv_net
+
+CUDA = torch.device("cuda", 0)
+needs_cuda_build = pytest.mark.skipif(not torch.backends.cuda.is_built(), reason="needs a CUDA build of torch")
+
+
+@pytest.mark.skipif(not importlib.util.find_spec("triton"), reason="needs Triton")
+@pytest.mark.parametrize(("check", "interpret"), [("values", "1"), ("compiles", "0")])
+def test_the_triton_kernel(check, interpret, pytestconfig):
+    environment = os.environ | {"TRITON_INTERPRET": interpret, "PYTHONPATH": os.pathsep.join(sys.path)}
+    command = [sys.executable, "-m", "tests.kernel_checks", check]
+    run = subprocess.run(command, env=environment, cwd=pytestconfig.rootpath, capture_output=True, text=True)
+    assert run.returncode == 0, run.stderr
+
+
+def test_pytorch_takes_over_where_triton_cannot_launch(monkeypatch):
+    def no_compiler(*args):
+        raise RuntimeError("Failed to find C compiler")
+
+    monkeypatch.setattr(render, "triton_renderer", no_compiler)
+    with pytest.warns(UserWarning, match="C compiler"):
+        assert not render._triton_runs.__wrapped__(torch.device("cpu"))
+
+
+@needs_cuda_build
+@pytest.mark.parametrize("law", [ShapleyLaw(), CoinLaw(0.25)])
+@pytest.mark.parametrize("output", ["probability", "log_odds"])
+def test_masks_forward_passes_and_the_solve_stay_on_a_fake_gpu(law, output, image, monkeypatch):
+    """Fake tensors raise on any mixing of devices, and on any read of a value."""
+    monkeypatch.setattr(render, "_triton_runs", lambda device: False)
+    sample = draw(law, 16, 100, 0)
+    masker = ImageMasker(image, image[:, :1, :1], torch.arange(256).view(16, 16) // 16, 16, "CHW", image.device)
+    with FakeTensorMode(allow_non_fake_inputs=True), torch.no_grad():
+        with torch.device(CUDA):
+            net = conv_net().eval()
+        variant = Model(net).variant(CUDA, Tuning(torch.float16, True), {net[0]: net[1]})
+        job = Job(masker, sample.masks, Readout(output, torch.tensor([0, 2]).to(CUDA), False))
+        outputs = torch.stack(Batcher(32, lambda rows: None).run(variant.runner(), [job, job]))
+        regression = Regression(Design.of([sample, sample], law.anchored, CUDA))
+        fit = regression.fit(outputs)
+        fidelity = regression.fidelity(outputs, fit.residuals)
+    assert variant.function[0].weight.dtype == torch.float16
+    assert (fit.values.shape, fit.values.device, fidelity.device) == ((2, 2, 16), CUDA, CUDA)
+
+
+class Waits(TorchDispatchMode):
+    """Counts the operations that would make the host wait for a GPU."""
+
+    NAMES = ("_local_scalar_dense", "nonzero", "masked_select", "_linalg_check_errors", "equal", "_unique2")
+
+    def __init__(self, counts):
+        super().__init__()
+        self.counts = counts
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        self.counts[func.overloadpacket.__name__] += func.overloadpacket.__name__ in self.NAMES
+        return func(*args, **(kwargs or {}))
+
+
+class Copies(TorchFunctionMode):
+    """Counts the copies to the host, which on a CPU never reach the dispatcher."""
+
+    def __init__(self, counts):
+        super().__init__()
+        self.counts = counts
+
+    def __torch_function__(self, func, types, args=(), kwargs=None):
+        self.counts[func.__name__] += func.__name__ in ("cpu", "numpy", "tolist", "__array__")
+        return func(*args, **(kwargs or {}))
+
+
+def count_waits(work):
+    counts = Counter()
+    with Copies(counts), Waits(counts):
+        work()
+    return +counts
+
+
+@pytest.mark.parametrize("method", [Shap(estimator="regression"), Lime(estimator="regression", top_k=3)])
+def test_waits_do_not_grow_with_the_batches(image, method):
+    explainer = ImageExplainer(conv_net(), segments="grid", n_segments=16, output="probability", batch_size=20)
+    few, many = (count_waits(lambda n=n: explainer.explain(image, method, budget=n)) for n in (100, 600))
+    assert few["cpu"] > 0
+    assert few == many
