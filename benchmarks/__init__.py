@@ -1,0 +1,7 @@
+"""gpuxai beside lime, shap and captum. Run `python -m benchmarks --help`."""
+
+import sys
+from pathlib import Path
+
+# So that a bare checkout runs without being installed.
+sys.path.append(str(Path(__file__).parent.parent / "kernels"))

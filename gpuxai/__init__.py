@@ -8,17 +8,24 @@ if TYPE_CHECKING:
     from gpuxai.explainers.image import ImageExplainer
     from gpuxai.explanation import Explanation
     from gpuxai.methods import Lime, Shap
+    from gpuxai.runs.reader import Run, open_run
+    from gpuxai.runs.runner import run
+    from gpuxai.storage import load
 
 __version__ = "0.1.0"
-__all__ = ["Explanation", "ImageExplainer", "Lime", "Shap", "explain_game"]
+__all__ = ["Explanation", "ImageExplainer", "Lime", "Run", "Shap", "explain_game", "load", "open_run", "run"]
 
 # Names load on first use, so that `gpuxai --help` need not wait for torch.
 _HOMES = {
     "Explanation": "explanation",
     "ImageExplainer": "explainers.image",
     "Lime": "methods",
+    "Run": "runs.reader",
     "Shap": "methods",
     "explain_game": "explainers.game",
+    "load": "storage",
+    "open_run": "runs.reader",
+    "run": "runs.runner",
 }
 
 

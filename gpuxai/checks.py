@@ -21,3 +21,9 @@ def number_above(name: str, value: object, bound: float) -> float:
 def one_of(name: str, value: object, choices: Collection[str]) -> None:
     if not isinstance(value, str) or value not in choices:
         raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}, not {value!r}.")
+
+
+def one_line(error: BaseException) -> str:
+    """An error for a person. The kinds that gpuxai raises explain themselves; others need their name."""
+    kind = "" if isinstance(error, ValueError | TypeError | OSError | ImportError) else f"{type(error).__name__}: "
+    return kind + " ".join(str(error).split())

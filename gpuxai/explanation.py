@@ -35,6 +35,14 @@ class Record:
     masking: dict[str, Any]  # how the input was cut into features, and how they were hidden
 
 
+class Predicted(NamedTuple):
+    """The class with the greatest output, whether or not it was a target."""
+
+    target: int
+    name: str
+    value: float
+
+
 class Feature(NamedTuple):
     """One row of `Explanation.top`."""
 
@@ -59,6 +67,7 @@ class Explanation:
     target_names: tuple[str, ...]
     feature_names: tuple[str, ...]
     output: str
+    predicted: Predicted
     fidelity: Tensor | None  # [T]
     n_evals: int
     record: Record
@@ -121,6 +130,12 @@ class Explanation:
         from gpuxai.plots.figure import plot
 
         return plot(self, target, k, path)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write one safetensors file, whole or not at all. `gpuxai.load` opens it without the model."""
+        from gpuxai.storage import save
+
+        save(self, path)
 
     def to_frame(self) -> Any:
         """A pandas DataFrame with a row per target and feature."""

@@ -39,7 +39,7 @@ def to_shap(explanation: Explanation) -> Any:
         values=values,
         base_values=explanation.base.item() if single else explanation.base.numpy(),
         feature_names=list(explanation.feature_names),
-        output_names=explanation.target_names[0] if single else list(explanation.target_names),
+        output_names=None if single else list(explanation.target_names),
         lower_bounds=None if margin is None else values - margin,
         upper_bounds=None if margin is None else values + margin,
     )

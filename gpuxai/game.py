@@ -57,10 +57,23 @@ class Game(Protocol):
         """The outputs with all kept and with none kept, `[2, T]` float64, on the device that masks go to."""
 
     @property
+    def end_logits(self) -> Tensor:
+        """Where the outputs are a softmax's: the logits of the targets and their chief rivals at the ends, `[2, K]`.
+
+        The last column stands for all other classes. K is 0 for any other game.
+        """
+
+    @property
+    def logit_places(self) -> Sequence[int]:
+        """The column of the logits that belongs to each target."""
+
+    @property
     def precision_error(self) -> float:
         """The error of fast arithmetic, as a share of the outputs' spread."""
 
-    def neighbours(self) -> Tensor | None: ...
+    @property
+    def neighbours(self) -> Tensor | None:
+        """The masker's, on the host."""
 
 
 class Player(Protocol):
@@ -69,8 +82,8 @@ class Player(Protocol):
     @property
     def games(self) -> Sequence[Game]: ...
 
-    def play(self, masks: dict[int, Tensor]) -> dict[int, Tensor]:
-        """From masks `[M, D]` to outputs `[M, T]`, both keyed by the game's place in `games`."""
+    def play(self, masks: dict[int, Tensor], logits: bool = False) -> dict[int, Tensor]:
+        """From masks `[M, D]` to outputs `[M, T]`, or with the logits `[M, T + K]`, keyed by the game's place."""
 
 
 Stop = Literal["enumerated", "tolerance", "budget"]

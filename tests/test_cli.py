@@ -85,3 +85,13 @@ assert settings() == before
 print({"matplotlib", "timm", "captum", "pandas", "triton", "scipy"} & set(sys.modules) - loaded)
 """
     assert subprocess.check_output([sys.executable, "-c", script], text=True).strip() == "set()"
+
+
+def test_run_and_report(command, tmp_path):
+    line = "run . --model tests.models:explainer --out results"
+    assert command(line) == (0, "1 explained, 0 failed. See them with: gpuxai report results\n")
+    (tmp_path / "bad.jpg").write_text("text")
+    assert command(line)[0] == 3
+    assert "seed was 0" in command(f"{line} --seed 1")[0]
+    assert command("report results")[0] == 0
+    assert "bad.jpg" in (tmp_path / "results/report.html").read_text(encoding="utf-8")

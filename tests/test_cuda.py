@@ -17,6 +17,12 @@ only_cuda = pytest.mark.skipif(DEVICE != "cuda", reason="cannot be rehearsed")
 PLAIN = Shap(estimator="regression")
 
 
+@pytest.fixture
+def image():
+    torch.manual_seed(0)
+    return torch.rand(3, 16, 16)
+
+
 def explain(model, image, method=PLAIN, **options):
     return ImageExplainer(model, segments="grid", n_segments=16, **options).explain(image, method, target=[0, 1])
 

@@ -132,7 +132,7 @@ class Fussy(nn.Module):
 
     def __init__(self):
         super().__init__()
-        self.conv, self.head = nn.Conv2d(3, 2, 3), torch.randn(392, 2)
+        self.conv, self.head = nn.Sequential(nn.Conv2d(3, 2, 3), nn.Conv2d(2, 2, 1)), torch.randn(392, 2)
 
     def forward(self, batch):
         return self.conv(batch).view(len(batch), -1) @ self.head

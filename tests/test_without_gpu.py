@@ -5,6 +5,7 @@ import os
 import subprocess
 import sys
 from collections import Counter
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -16,6 +17,7 @@ from gpuxai import ImageExplainer, Lime, Shap
 from gpuxai.engine.batches import Batcher, Job
 from gpuxai.engine.model import Model, Tuning
 from gpuxai.engine.outputs import Readout
+from gpuxai.estimation import surrogate
 from gpuxai.estimation.laws import CoinLaw, ShapleyLaw
 from gpuxai.estimation.regression import Design, Regression
 from gpuxai.estimation.sampling import draw
@@ -105,3 +107,44 @@ def test_waits_do_not_grow_with_the_batches(image, method):
     few, many = (count_waits(lambda n=n: explainer.explain(image, method, budget=n)) for n in (100, 600))
     assert few["cpu"] > 0
     assert few == many
+
+
+@pytest.mark.parametrize("method", [Shap(), Lime()])
+def test_the_surrogate_never_waits(image, method, monkeypatch):
+    def watched(*arguments):
+        refine(*arguments)  # draws the masks and finds the neighbours, which is work for the host
+        waits.append(count_waits(lambda: refine(*arguments)))
+        return refine(*arguments)
+
+    waits, refine = [], surrogate.refine
+    monkeypatch.setattr(surrogate, "refine", watched)
+    ImageExplainer(conv_net(), segments="grid", n_segments=16, output="probability").explain(image, method, budget=100)
+    assert waits == [Counter()]
+
+
+@needs_cuda_build
+@pytest.mark.parametrize("law", [ShapleyLaw(), CoinLaw(0.25)])
+def test_the_surrogate_stays_on_a_fake_gpu(law, monkeypatch):
+    # Autograd starts a thread for each GPU that it meets, which needs a real one.
+    monkeypatch.setattr(torch.autograd, "grad", lambda output, trial, slope: (trial.detach() * slope.sum(),))
+    monkeypatch.setattr(torch, "enable_grad", torch.no_grad)
+    sample, free = draw(law, 12, 100, 0), draw(law, 12, 400, 0)
+    monkeypatch.setattr(surrogate, "draw", lambda *arguments: free)
+    with FakeTensorMode(allow_non_fake_inputs=True), torch.no_grad():
+        outputs, logits = (torch.empty(1, 100, n, dtype=torch.float64, device=CUDA) for n in (2, 5))
+        neighbours = torch.tensor([[0, 1], [1, 2]])
+        game = SimpleNamespace(
+            n_features=12, ends=outputs[0, :2], end_logits=logits[0, :2], logit_places=[0, 1], neighbours=neighbours
+        )
+        regression = Regression(Design.of([sample], law.anchored, CUDA))
+        fit = surrogate.refine(law, [game], [100], regression, regression.fit(outputs), outputs, logits).fit
+    assert (fit.values.shape, fit.values.device) == ((1, 2, 12), CUDA)
+
+
+def test_the_gpu_benchmark_rehearses_on_the_cpu(tmp_path, pytestconfig):
+    command = [sys.executable, "-m", "benchmarks.gpu", "--cpu", "--out", str(tmp_path / "results.md")]
+    offline = os.environ | {"HF_HUB_OFFLINE": "1"}
+    run = subprocess.run(command, env=offline, cwd=pytestconfig.rootpath, capture_output=True, text=True)
+    assert run.returncode == 0, run.stdout + run.stderr
+    results = (tmp_path / "results.md").read_text()
+    assert all(row in results for row in ("torch", "captum KernelShap, tuned model", "Peak", "Tests on cpu: passed"))

@@ -8,7 +8,8 @@ from typing import Annotated
 import typer
 
 import gpuxai
-from gpuxai.cli import explain
+from gpuxai.checks import one_line
+from gpuxai.cli import explain, run
 
 app = typer.Typer(
     help="Explain why a PyTorch model made a prediction, with SHAP and LIME.",
@@ -19,6 +20,8 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 app.command()(explain.explain)
+app.command()(run.run)
+app.command()(run.report)
 app.command()(explain.demo)
 
 
@@ -45,5 +48,4 @@ def main() -> None:
     except Exception as error:
         if os.environ.get("GPUXAI_TRACEBACK"):
             raise
-        kind = "" if isinstance(error, ValueError | TypeError | OSError | ImportError) else f"{type(error).__name__}: "
-        sys.exit(f"error: {kind}{' '.join(str(error).split())}")
+        sys.exit(f"error: {one_line(error)}")

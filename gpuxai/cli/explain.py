@@ -6,6 +6,7 @@ from typing import Annotated
 
 from typer import Argument, Option
 
+from gpuxai.atomic import check_destination
 from gpuxai.cli import options as opt
 
 DEMO_MODEL = "timm/resnet18.a1_in1k"
@@ -23,6 +24,7 @@ def explain(
     out: Annotated[
         Path | None, Option(metavar="FILE", help="The figure to write. Default: IMAGE-METHOD.png in this folder.")
     ] = None,
+    save: Annotated[Path | None, Option(metavar="FILE", help="Also save the explanation, for gpuxai.load.")] = None,
     segments: opt.Segments = None,
     n_segments: opt.NSegments = None,
     fill: opt.Fill = None,
@@ -41,8 +43,11 @@ def explain(
     picture = read_image(image)
     out = out or Path(f"{image.stem}-{request.method.name}.png")
     check_figure_path(out)
-    if out.exists() and out.samefile(image):
-        raise ValueError(f"--out would overwrite the image {str(image)!r}. Choose another file.")
+    files = [path.resolve() for path in (image, out, save) if path is not None]
+    if len(set(files)) < len(files):
+        raise ValueError("--out or --save would overwrite the image, or one the other. Choose another file.")
+    if save is not None:
+        check_destination(save)
     explainer = opt.load_explainer(
         model,
         device=device,
@@ -59,6 +64,8 @@ def explain(
         picture, method, target=opt.parse_targets(target), budget=budget, tolerance=tolerance, seed=seed
     )
     print(f"{explanation}\nExplained in {time.perf_counter() - start:.1f} s.")
+    if save is not None:
+        explanation.save(save)
     explanation.plot(path=out)
     print(f"Wrote {out}")
 

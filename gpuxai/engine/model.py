@@ -1,5 +1,7 @@
 """The user's model, and the ways in which it can be run."""
 
+import hashlib
+import os
 import platform
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext
@@ -45,7 +47,11 @@ def check_device(device: str | torch.device) -> torch.device:
 
 
 def best_device(wanted: str | torch.device | None) -> torch.device:
-    return check_device(wanted or ("cuda" if torch.cuda.is_available() else "cpu"))
+    """CUDA where there is one. Under torchrun, each process takes its own GPU."""
+    wanted = wanted or ("cuda" if torch.cuda.is_available() else "cpu")
+    if str(wanted) == "cuda" and "LOCAL_RANK" in os.environ:
+        wanted = f"cuda:{os.environ['LOCAL_RANK']}"
+    return check_device(wanted)
 
 
 @dataclass(frozen=True)
@@ -101,6 +107,16 @@ class Model:
         """The model's own precision, if it shows one."""
         return next((tensor.dtype for tensor in self._tensors() if tensor.is_floating_point()), None)
 
+    def digest(self) -> str | None:
+        """A fingerprint of the weights, where the model shows them."""
+        if self.module is None:
+            return None
+        digest = hashlib.sha256()
+        for tensor in self.module.state_dict().values():
+            if isinstance(tensor, Tensor) and not (tensor.is_meta or tensor.is_quantized or tensor.is_sparse):
+                digest.update(tensor.cpu().flatten().contiguous().view(torch.uint8).numpy().data)
+        return digest.hexdigest()[:16]
+
     def device(self, of_input: torch.device) -> torch.device:
         return self._device or check_device(next((t.device for t in self._tensors() if not t.is_meta), of_input))
 
@@ -124,9 +140,10 @@ class Model:
     def tunings(self, device: torch.device, shape: tuple[int, ...], exact: bool) -> list[Tuning]:
         """What to try, best first. `exact` rules out 16-bit arithmetic."""
         module = self.module
-        channels_last = len(shape) == 3 and (
-            module is None or any("Conv2d" in getattr(m, "original_name", type(m).__name__) for m in module.modules())
-        )
+        parts = () if module is None else module.modules()
+        n_convs = sum(isinstance(part, nn.Conv2d) or getattr(part, "original_name", "") == "Conv2d" for part in parts)
+        # The layout gains nothing in a vision transformer, whose one convolution only cuts patches.
+        channels_last = len(shape) == 3 and (module is None or n_convs > 1)
         if self.precision in _HALVES and not exact:
             return [Tuning(_HALVES[self.precision], layout) for layout in sorted({channels_last, False}, reverse=True)]
         earn = self.precision == "auto" and not exact and self.dtype in (torch.float32, None)

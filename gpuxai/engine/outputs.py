@@ -15,6 +15,8 @@ Output = str | Callable[[Any], Any]
 Target = int | str | Sequence[int | str] | Tensor | None
 
 OUTPUTS = ("raw", "probability", "softmax", "sigmoid", "log_odds")
+_RIVALS = 16  # more were no better
+_LEAST_SHARE = 1e-20  # stands in for a class's probability of zero
 _LEAST_PROBABILITY = 2.0**-24  # the gap below 1 in float32; with it, 0 and 1 get log-odds of equal size
 
 
@@ -106,7 +108,7 @@ class Readout:
         return Readout(output, targets, open_question and bool(((probe >= 0) & (probe <= 1)).all()))
 
     def __call__(self, scores: Tensor) -> Tensor:
-        chosen = scores.index_select(1, self.targets.to(scores.device)).double()
+        chosen = scores.index_select(1, self.targets).double()
         if self.output == "raw":
             return chosen
         if self.from_probabilities:
@@ -122,4 +124,34 @@ class Readout:
         best, leader = scores.max(1, keepdim=True)
         rest = scores.scatter(1, leader, -math.inf).logsumexp(1, keepdim=True)
         log_p = chosen - torch.logaddexp(best, rest)
-        return torch.where(leader == self.targets.to(scores.device), chosen - rest, log_p - (-log_p.exp()).log1p())
+        return torch.where(leader == self.targets, chosen - rest, log_p - (-log_p.exp()).log1p())
+
+
+@dataclass(frozen=True)
+class Rivalry:
+    """Reads the log-probabilities of a softmax's targets, their chief rivals, and all other classes as one."""
+
+    classes: Tensor  # the distinct targets, then the rivals
+    from_probabilities: bool
+
+    @staticmethod
+    def choose(readout: Readout, targets: Sequence[int], probe: Tensor) -> "Rivalry | None":
+        """From a few rows of scores on the host. None unless the outputs are a softmax's probabilities."""
+        probe = probe.double()
+        if probe.shape[1] == 1 or readout.output in ("sigmoid", "log_odds"):
+            return None
+        given = readout.output == "raw" or readout.from_probabilities
+        if given and not ((probe >= 0).all() and ((probe.sum(1) - 1).abs() < 0.02).all()):
+            return None
+        own = list(dict.fromkeys(targets))
+        others = (probe.clamp_min(_LEAST_SHARE).log() if given else probe).index_fill(1, torch.tensor(own), -math.inf)
+        order = others.softmax(1).nan_to_num(0).mean(0).argsort(descending=True, stable=True).tolist()
+        rivals = [index for index in order[: _RIVALS + len(own)] if index not in own][:_RIVALS]
+        return Rivalry(torch.tensor(own + rivals, device=readout.targets.device), given)
+
+    def __call__(self, scores: Tensor) -> Tensor:
+        logits = scores.double().clamp_min(_LEAST_SHARE).log() if self.from_probabilities else scores.double()
+        columns = logits.index_select(1, self.classes)
+        if len(self.classes) < scores.shape[1]:
+            columns = torch.cat([columns, logits.index_fill(1, self.classes, -math.inf).logsumexp(1, keepdim=True)], 1)
+        return columns.log_softmax(1).clamp_min(math.log(_LEAST_SHARE))

@@ -1,14 +1,14 @@
 """A few masks at the model's own precision: they fix the targets, and are the yardstick for faster arithmetic."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from gpuxai.engine.outputs import Readout
+from gpuxai.engine.outputs import Readout, Rivalry
 from gpuxai.game import Masker
 
 LEAST_TUNED_BUDGET = 64  # below it, a probe costs more than tuning saves
@@ -25,12 +25,13 @@ class ProbedGame:
     readout: Readout
     targets: list[int]
     target_names: list[str]
+    predicted: tuple[int, str, float]  # the leading output: its index, name and value
     probe_masks: Tensor  # [P, D]; the first two are all kept and none kept
     probe_outputs: Tensor  # [P, T]
-    dtype: torch.dtype  # of the model's scores
-    exact: bool  # the answer is enumerated, so it deserves the model's own precision
-    tunable: bool
+    probe_scores: Tensor  # [P, C], as the model gave them
     n_evals: int
+    exact: bool = False  # the answer is enumerated, so it deserves the model's own precision
+    tunable: bool = False
     precision: str = "full"
     precision_error: float = 0.0
 
@@ -42,6 +43,26 @@ class ProbedGame:
     def ends(self) -> Tensor:
         return self.probe_outputs[:2]
 
+    @functools.cached_property
+    def _rivalry(self) -> Rivalry | None:
+        return Rivalry.choose(self.readout, self.targets, self.probe_scores.cpu())
+
+    @functools.cached_property
+    def end_logits(self) -> Tensor:
+        return self.ends[:, :0] if self._rivalry is None else self._rivalry(self.probe_scores[:2])
+
+    @property
+    def logit_places(self) -> Sequence[int]:
+        places = {target: place for place, target in enumerate(dict.fromkeys(self.targets))}
+        return [places[target] if self._rivalry else 0 for target in self.targets]
+
+    def reader(self, logits: bool) -> Callable[[Tensor], Tensor]:
+        """From the model's scores to the outputs, followed by the logits if wanted."""
+        if not logits or (rivalry := self._rivalry) is None:
+            return self.readout
+        return lambda scores: torch.cat([self.readout(scores), rivalry(scores)], 1)
+
+    @functools.cached_property
     def neighbours(self) -> Tensor | None:
         return self.masker.neighbours()
 
@@ -52,7 +73,7 @@ def probe_masks(n_features: int, budget: int) -> Tensor:
 
     Their number keeps all probes together within 5% of the budget plus 20.
     """
-    count = 0 if budget < 4 else 3 + min(budget // 200, 7)
+    count = 0 if budget < 4 else 2 + min(budget // 200, 8)
     inner = np.random.default_rng(0).random((count, n_features)) < np.linspace(0.4, 0.9, count)[:, None]
     return torch.from_numpy(np.concatenate([np.ones((1, n_features), bool), np.zeros((1, n_features), bool), inner]))
 

@@ -2,18 +2,20 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import nullcontext
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, replace
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
 
 from gpuxai.engine import probe
-from gpuxai.engine.batches import Batcher, Job, Runner, default_batch_size
+from gpuxai.engine.batches import Batcher, Job, default_batch_size
 from gpuxai.engine.folding import FoldFinder
 from gpuxai.engine.model import Model, Tuning, Variant
 from gpuxai.engine.outputs import Readout, Target, column_names, resolve_targets
 from gpuxai.engine.probe import ProbedGame
+from gpuxai.engine.replica import can_replicate
+from gpuxai.engine.table import Table, check_finite
 from gpuxai.game import Masker
 
 
@@ -57,7 +59,8 @@ class Session:
         maskers = [entry.masker for entry in entries]
         masks = [probe.probe_masks(entry.masker.n_features, entry.budget) for entry in entries]
         module = self._model.function
-        finder = FoldFinder(module) if isinstance(module, nn.Module) and self._given.function is module else None
+        foldable = self._given.function is module and isinstance(module, nn.Module) and can_replicate(module)
+        finder = FoldFinder(cast(nn.Module, module)) if foldable else None
         try:
             with finder or nullcontext():
                 probed = self._scores(maskers, [torch.cat([rows, rows[:1]]) for rows in masks])
@@ -79,21 +82,11 @@ class Session:
             on_host = scores[:-1].cpu()
             probe.check_repeats(on_host, list(repeated.cpu()), self._device.type == "cuda")
             targets = resolve_targets(entry.target, on_host[0].double(), names)
-            readout = Readout.choose(output, torch.tensor(targets, device=self._device), on_host)
-            games.append(
-                ProbedGame(
-                    masker=entry.masker,
-                    readout=readout,
-                    targets=targets,
-                    target_names=[names[target] for target in targets],
-                    probe_masks=rows,
-                    probe_outputs=_finite(readout(scores[:-1]), readout),
-                    dtype=scores.dtype,
-                    exact=entry.budget >= 1 << entry.masker.n_features,
-                    tunable=entry.budget >= probe.LEAST_TUNED_BUDGET or self._model.precision not in ("auto", "full"),
-                    n_evals=len(rows) + len(repeated),
-                )
-            )
+            game = _game(entry.masker, rows, scores[:-1], on_host, output, targets, names)
+            game.n_evals += len(repeated)
+            game.exact = entry.budget >= 1 << entry.masker.n_features
+            game.tunable = entry.budget >= probe.LEAST_TUNED_BUDGET or self._model.precision not in ("auto", "full")
+            games.append(game)
         return games
 
     def open_plain(self, masker: Masker) -> ProbedGame:
@@ -101,21 +94,10 @@ class Session:
         masks = probe.probe_masks(masker.n_features, 2)
         (scores,) = self._scores([masker], [masks])
         targets = list(range(scores.shape[1]))
-        readout = Readout("raw", torch.tensor(targets, device=self._device), from_probabilities=False)
-        return ProbedGame(
-            masker=masker,
-            readout=readout,
-            targets=targets,
-            target_names=["output"] if len(targets) == 1 else [f"output {target}" for target in targets],
-            probe_masks=masks,
-            probe_outputs=_finite(readout(scores), readout),
-            dtype=scores.dtype,
-            exact=True,
-            tunable=False,
-            n_evals=2,
-        )
+        names = ["output"] if len(targets) == 1 else [f"output {target}" for target in targets]
+        return _game(masker, masks, scores, scores.cpu(), "raw", targets, names)
 
-    def tables(self, games: Sequence[ProbedGame], tolerance: float | None) -> Iterator["Table"]:
+    def tables(self, games: Sequence[ProbedGame], tolerance: float | None) -> Iterator[Table]:
         """Seat each game at the fastest variant of the model that its own probe allows.
 
         Finish with one table before asking for the next: their variants share one copy of the weights.
@@ -160,49 +142,30 @@ class Session:
         errors = [probe.error_share(fast, game.probe_outputs) for fast, game in zip(outputs, games, strict=True)]
         return variant, torch.stack(errors).tolist()
 
-    def _table(self, games: Sequence[ProbedGame], variant: Variant) -> "Table":
+    def _table(self, games: Sequence[ProbedGame], variant: Variant) -> Table:
         second_opinion = None if variant is self._given else self._given.runner()
         return Table(games, self._batcher, variant.runner(self._model.compile), second_opinion)
 
 
-@dataclass(frozen=True)
-class Table:
-    """Games that share a variant of the model. This is the `Player` that methods are handed."""
-
-    games: Sequence[ProbedGame]
-    batcher: Batcher
-    runner: Runner
-    second_opinion: Runner | None
-
-    def play(self, masks: dict[int, Tensor]) -> dict[int, Tensor]:
-        outputs = self._run(self.runner, masks)
-        sound = torch.stack([rows.isfinite().all() for rows in outputs.values()]).tolist()
-        for index in (index for index, is_sound in zip(outputs, sound, strict=True) if not is_sound):
-            if self.second_opinion is not None:  # 16 bits may overflow on masks that the probe did not meet
-                broken = ~outputs[index].isfinite().all(1)
-                again = self._run(self.second_opinion, {index: masks[index][broken.cpu()]})
-                outputs[index][broken] = again[index]
-            _finite(outputs[index], self.games[index].readout)
-        return outputs
-
-    def _run(self, runner: Runner, masks: dict[int, Tensor]) -> dict[int, Tensor]:
-        jobs = {i: Job(self.games[i].masker, rows, self.games[i].readout) for i, rows in masks.items() if len(rows)}
-        outputs = dict(zip(jobs, self.batcher.run(runner, list(jobs.values())), strict=True))
-        for index, rows in masks.items():
-            self.games[index].n_evals += len(rows)
-        return {index: outputs.get(index, self.games[index].ends[:0]) for index in masks}
-
-
-def _finite(outputs: Tensor, readout: Readout) -> Tensor:
-    if outputs.isfinite().all():
-        return outputs
-    broken = f"{int((~outputs.isfinite()).any(1).sum())} of {len(outputs)} masks"
-    if readout.from_probabilities:
-        raise ValueError(
-            f"The model's first outputs looked like probabilities, but on {broken} they were NaN or outside 0 to 1. "
-            "If they are logits, pass output='softmax', or output= a function that converts them."
-        )
-    raise ValueError(
-        f"The model returned NaN or infinity on {broken}. Check that it copes with partly and wholly hidden inputs, "
-        "or hide them in another way."
+def _game(
+    masker: Masker,
+    masks: Tensor,
+    scores: Tensor,
+    on_host: Tensor,
+    output: str,
+    targets: list[int],
+    names: Sequence[str],
+) -> ProbedGame:
+    readout = Readout.choose(output, torch.tensor(targets, device=scores.device), on_host)
+    best = on_host[0].double().argmax()[None]
+    return ProbedGame(
+        masker=masker,
+        readout=readout,
+        targets=targets,
+        target_names=[names[target] for target in targets],
+        predicted=(int(best), names[int(best)], float(replace(readout, targets=best)(on_host[:1]))),
+        probe_masks=masks,
+        probe_outputs=check_finite(readout(scores), readout),
+        probe_scores=scores,
+        n_evals=len(masks),
     )

@@ -59,7 +59,7 @@ def _draw_cached(law: Law, n_features: int, n_pairs: int, seed: int) -> Sample:
 def draw(law: Law, n_features: int, budget: int, seed: int) -> Sample:
     """Draw at most `budget` masks. Callers must not change the result: small samples are shared."""
     n_pairs = min(budget, 1 << n_features) // 2 - 1
-    small = budget * n_features <= 1 << 20
+    small = budget * n_features <= 1 << 21
     return (_draw_cached if small else _draw)(law, n_features, n_pairs, seed)
 
 

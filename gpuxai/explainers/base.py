@@ -1,13 +1,23 @@
 """What the explainers of every kind of input have in common."""
 
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import replace
+import hashlib
+import json
+import math
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
+from contextlib import closing
 from typing import Any
 
+import torch
+
+from gpuxai.engine.batches import default_batch_size
 from gpuxai.engine.model import Model
+from gpuxai.engine.probe import ProbedGame
 from gpuxai.engine.session import Entry, Session
+from gpuxai.explainers.ahead import default_workers, prepare_ahead
 from gpuxai.explainers.pipeline import Item, explain_games
+from gpuxai.explainers.progress import progress_bar
 from gpuxai.explainers.request import Request
+from gpuxai.explainers.sources import Source, Ticket
 from gpuxai.explanation import Explanation
 from gpuxai.game import Masker
 
@@ -42,13 +52,84 @@ class Explainer:
         """Explain inputs of one kind together, on the model as it is now."""
         with self._model.evaluating(self._model.device(items[0].masker.device)):
             session = Session(self._model, items[0].masker, advance)
-            forms = [self._alternatives(item.masker) for item in items]
-            last = len(forms[0]) - 1
-            choice = next((place for place in range(last) if session.accepts(forms[0][place])), last)
-            items = [replace(item, masker=form[choice]) for item, form in zip(items, forms, strict=True)]
-            games = session.open([Entry(item.masker, item.target, item.budget) for item in items], self.class_names)
-            games[0].n_evals += min(choice + 1, last)
-            return explain_games(session, games, items, request, self.output)
+            return explain_games(session, self._open(session, items), items, request, self.output)
+
+    def _open(self, session: Session, items: Sequence[Item]) -> list[ProbedGame]:
+        forms = [self._alternatives(item.masker) for item in items]
+        last = len(forms[0]) - 1
+        choice = next((place for place in range(last) if session.accepts(forms[0][place])), last)
+        entries = [Entry(form[choice], item.target, item.budget) for item, form in zip(items, forms, strict=True)]
+        games = session.open(entries, self.class_names)
+        games[0].n_evals += min(choice + 1, last)
+        return games
+
+    def _identity(self, witness: Item) -> dict[str, Any]:
+        """What decides this explainer's answers, as JSON: its options, its weights, and its scores on one input."""
+        with self._model.evaluating(self._model.device(witness.masker.device)):
+            (game,) = self._open(Session(self._model, witness.masker), [witness])
+        return witness.masking | {
+            "output": self.output,
+            "precision": self._model.precision,
+            "class_names": self.class_names and hashlib.sha256(json.dumps(self.class_names).encode()).hexdigest()[:16],
+            "weights": self._model.digest(),
+            "scores": game.probe_scores[0, :256].tolist(),
+        }
+
+    def _explain_stream(
+        self, source: Source, prepare: Callable[[Ticket], Item], request: Request, workers: int | None
+    ) -> Generator[Explanation | Exception, None, None]:
+        """Each input's explanation or error, in order. A few inputs at a time share batches and solves."""
+        if workers is None:
+            workers = default_workers(self._model.device(torch.device("cpu")), source.length)
+        group: list[Item] = []
+        with closing(prepare_ahead(source, prepare, workers)) as prepared:
+            for item in prepared:
+                if group and (isinstance(item, Exception) or item.masker.kind != group[0].masker.kind):
+                    yield from self._explain_or_fail(group, request)
+                    group = []
+                if isinstance(item, Exception):
+                    yield item
+                    continue
+                group.append(item)
+                if self._is_full(group):
+                    yield from self._explain_or_fail(group, request)
+                    group = []
+        yield from self._explain_or_fail(group, request)
+
+    def _is_full(self, group: Sequence[Item]) -> bool:
+        """Enough batches that the last, short one hardly matters, yet few enough that results keep coming."""
+        masker = group[0].masker
+        batch_size = self._model.batch_size or default_batch_size(masker.shape, self._model.device(masker.device))
+        longest = max(item.budget for item in group)
+        padded = len(group) * longest * max(item.masker.n_features for item in group)
+        pixels = len(group) * math.prod(masker.shape)
+        return len(group) >= 64 or len(group) * longest >= 48 * batch_size or max(padded, pixels) >= 1 << 24
+
+    def _explain_or_fail(self, group: Sequence[Item], request: Request) -> Sequence[Explanation | Exception]:
+        try:
+            return self._explain_group(group, request) if group else []
+        except Exception as error:
+            if len(group) == 1:
+                return [error]
+        # One input's fault must not cost the others their answers.
+        return [outcome for item in group for outcome in self._explain_or_fail([item], request)]
+
+    def _explain_many(
+        self,
+        source: Source,
+        prepare: Callable[[Ticket], Item],
+        request: Request,
+        workers: int | None,
+        progress: bool | None,
+    ) -> Iterator[Explanation]:
+        stream = self._explain_stream(source, prepare, request, workers)
+        with closing(stream), progress_bar(progress, source.length, "input") as advance:
+            for place, outcome in enumerate(stream):
+                if isinstance(outcome, Exception):
+                    outcome.add_note(f"This is input {place} of explain_many, counting from 0.")
+                    raise outcome
+                advance(1)
+                yield outcome
 
 
 def _as_names(names: ClassNames) -> tuple[str, ...]:

@@ -1,12 +1,14 @@
 """Explaining image models."""
 
+import functools
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any, Self
 
+import numpy as np
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from gpuxai.checks import one_of, whole_number
 from gpuxai.engine.model import Model, best_device
@@ -16,6 +18,7 @@ from gpuxai.explainers.pipeline import Item
 from gpuxai.explainers.pretrained import load_pretrained
 from gpuxai.explainers.progress import progress_bar
 from gpuxai.explainers.request import MAX_FEATURES, Request
+from gpuxai.explainers.sources import Source, Ticket
 from gpuxai.explanation import Explanation
 from gpuxai.game import Masker, Method
 from gpuxai.maskers.fills import Fill, check_fill, describe_fill
@@ -136,13 +139,49 @@ class ImageExplainer(Explainer):
         with progress_bar(progress, item.budget, "mask") as advance:
             return self._explain_group([item], request, advance)[0]
 
+    def explain_many(
+        self,
+        images: Any,
+        method: str | Method = "shap",
+        *,
+        targets: Any = None,
+        budget: int | None = None,
+        tolerance: float | None = None,
+        seed: int = 0,
+        segments: Iterable[Any] | None = None,
+        preprocessed: bool = False,
+        workers: int | None = None,
+        progress: bool | None = None,
+    ) -> Iterator[Explanation]:
+        """Explain images lazily and in order. Each answer is that of `explain`, whose options these are, but for:
+
+        Args:
+            images: any iterable, Dataset or DataLoader, of images or of (image, label) pairs.
+            targets: one target for each image, one class for all, or "label" for the dataset's own labels.
+            segments: one map for each image.
+            workers: processes that decode and segment ahead of the model; by default, what the cores allow.
+        """
+        shape = tuple(getattr(images, "shape", ()))
+        if isinstance(images, Tensor | np.ndarray) and len(shape) in (2, 3) and (len(shape) == 2 or min(shape) <= 4):
+            raise ValueError(f"Shape {list(shape)} looks like one image. Use explain, or give a batch [N, C, H, W].")
+        request = Request.of(method, budget, tolerance, seed)
+        source = Source(images, targets, segments)
+        workers = None if workers is None else whole_number("workers", workers, 0)
+        return self._explain_many(source, self._preparer(source, preprocessed, request), request, workers, progress)
+
+    def _preparer(self, source: Source, preprocessed: bool, request: Request) -> Callable[[Ticket], Item]:
+        return functools.partial(self._prepare_ticket, source, preprocessed, request)
+
+    def _prepare_ticket(self, source: Source, preprocessed: bool, request: Request, ticket: Ticket) -> Item:
+        return self._prepare(*source.fetch(ticket), ticket.segments, preprocessed, request)
+
     def _prepare(self, image: Any, target: Target, segments: Any, preprocessed: bool, request: Request) -> Item:
         masker, picture, ids = self._reader.read(image, segments, preprocessed)
         return Item(
             masker=masker,
             budget=request.budget_for(masker.n_features),
             feature_names=tuple(map(str, ids)),
-            target=target,
+            target=target.tolist() if isinstance(target, Tensor | np.ndarray) else target,
             masking=self._masking if segments is None else self._masking | {"segments": "given"},
             input=picture,
             segments=masker.segments,

@@ -12,7 +12,7 @@ from gpuxai.engine.outputs import Target
 from gpuxai.engine.probe import ProbedGame
 from gpuxai.engine.session import Session
 from gpuxai.explainers.request import Request
-from gpuxai.explanation import Explanation, Record
+from gpuxai.explanation import Explanation, Predicted, Record
 from gpuxai.game import Attribution, Effort, Masker
 
 
@@ -47,9 +47,10 @@ def _assemble(game: ProbedGame, item: Item, found: Attribution, request: Request
         warnings.warn(
             f"No mask changed the output for {', '.join(constant)}, so every value is zero. "
             "Check that the model reads its input, and that hidden features differ from kept ones.",
-            stacklevel=5,
+            stacklevel=2,
         )
-    dtype = torch.float32 if game.dtype.is_floating_point and game.dtype != torch.float64 else torch.float64
+    scores = game.probe_scores
+    dtype = torch.float32 if scores.is_floating_point() and scores.itemsize < 8 else torch.float64
     return Explanation(
         values=found.values.to(dtype),
         stderr=found.stderr.to(dtype),
@@ -59,6 +60,7 @@ def _assemble(game: ProbedGame, item: Item, found: Attribution, request: Request
         target_names=tuple(game.target_names),
         feature_names=item.feature_names,
         output=output,
+        predicted=Predicted(*game.predicted),
         fidelity=None if found.constant.all() else found.fidelity.to(dtype),
         n_evals=game.n_evals,
         record=Record(

@@ -15,6 +15,8 @@ def progress_bar(show: bool | None, total: int | None, unit: str, done: int = 0)
         return
     from tqdm.auto import tqdm
 
-    with tqdm(total=total, initial=done, unit=unit, delay=0 if show else 1, leave=bool(show), smoothing=0.05) as bar:
+    # Results arrive in bursts, so the rate is the overall mean. A log file gets a line now and then.
+    timing = {"delay": 0 if show else 1, "smoothing": 0, "miniters": 1, "mininterval": 0.1 if watched else 30}
+    with tqdm(total=total, initial=done, unit=unit, leave=bool(show), **timing) as bar:  # type: ignore[call-overload]
         # Probes run a little past the budget.
         yield lambda count: bar.update(count if total is None else min(count, total - bar.n))

@@ -44,7 +44,11 @@ def _quickshift(picture: NDArray[Any], n_segments: int) -> Any:
     colour = picture.shape[2] == 3
     kernel = max(1.0, math.sqrt(picture.shape[0] * picture.shape[1] / n_segments) / 8)
     return quickshift(
-        picture if colour else picture * 100, ratio=0.2, kernel_size=kernel, max_dist=200, convert2lab=colour
+        picture if colour else picture * 100,
+        ratio=0.2,
+        kernel_size=kernel,
+        max_dist=200 if colour else 4 * kernel,
+        convert2lab=colour,
     )
 
 

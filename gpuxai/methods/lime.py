@@ -6,8 +6,9 @@ from torch import Tensor
 
 from gpuxai.checks import number_above, one_of, whole_number
 from gpuxai.estimation import selection
+from gpuxai.estimation.estimators import ESTIMATORS
 from gpuxai.estimation.laws import CoinLaw
-from gpuxai.estimation.rounds import ESTIMATORS, estimate
+from gpuxai.estimation.rounds import estimate
 from gpuxai.game import Attribution, Effort, Player
 
 _SELECTIONS = {"forward": selection.forward, "highest_weights": selection.highest_weights}

@@ -3,8 +3,9 @@
 from dataclasses import dataclass
 
 from gpuxai.checks import one_of
+from gpuxai.estimation.estimators import ESTIMATORS
 from gpuxai.estimation.laws import ShapleyLaw
-from gpuxai.estimation.rounds import ESTIMATORS, estimate
+from gpuxai.estimation.rounds import estimate
 from gpuxai.game import Attribution, Effort, Player
 
 

@@ -16,6 +16,7 @@ from matplotlib.colors import Normalize
 from matplotlib.figure import Figure
 from numpy.typing import NDArray
 
+from gpuxai.atomic import check_destination
 from gpuxai.checks import whole_number
 from gpuxai.explanation import Z95, Explanation, Feature
 from gpuxai.plots import text
@@ -32,10 +33,7 @@ def check_figure_path(path: str | os.PathLike[str]) -> None:
     formats = FigureCanvasBase.get_supported_filetypes()
     if os.path.splitext(path)[1][1:].lower() not in formats:
         raise ValueError(f"Cannot tell a picture format from {os.fspath(path)!r}. End it in .png, .jpg, .svg or .pdf.")
-    if not os.path.isdir(folder := os.path.dirname(path) or ".") or os.path.isdir(path):
-        raise FileNotFoundError(
-            f"Cannot write {os.fspath(path)!r}: it must be a file in an existing folder ({folder})."
-        )
+    check_destination(path)
 
 
 def plot(explanation: Explanation, target: int | str | None, k: int, path: str | os.PathLike[str] | None) -> Figure:

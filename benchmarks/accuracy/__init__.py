@@ -1,0 +1,1 @@
+"""Error against model calls and against time, on real games."""

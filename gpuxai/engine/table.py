@@ -1,0 +1,57 @@
+"""Evaluating masks for a method."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from gpuxai.engine.batches import Batcher, Job, Runner
+from gpuxai.engine.outputs import Readout
+from gpuxai.engine.probe import ProbedGame
+
+
+@dataclass(frozen=True)
+class Table:
+    """Games that share a variant of the model. This is the `Player` that methods are handed."""
+
+    games: Sequence[ProbedGame]
+    batcher: Batcher
+    runner: Runner
+    second_opinion: Runner | None  # the model as given, where `runner` is not
+
+    def play(self, masks: dict[int, Tensor], logits: bool = False) -> dict[int, Tensor]:
+        outputs = self._run(self.runner, masks, logits)
+        sound = torch.stack([rows.isfinite().all() for rows in outputs.values()]).tolist()
+        for index in (index for index, is_sound in zip(outputs, sound, strict=True) if not is_sound):
+            if self.second_opinion is not None:  # 16 bits may overflow on masks that the probe did not meet
+                broken = ~outputs[index].isfinite().all(1)
+                again = self._run(self.second_opinion, {index: masks[index][broken.cpu()]}, logits)
+                outputs[index][broken] = again[index]
+            check_finite(outputs[index], self.games[index].readout)
+        return outputs
+
+    def _run(self, runner: Runner, masks: dict[int, Tensor], logits: bool) -> dict[int, Tensor]:
+        jobs = {i: Job(self.games[i].masker, rows, self.games[i].reader(logits)) for i, rows in masks.items()}
+        busy = {index: job for index, job in jobs.items() if len(job.masks)}
+        outputs = dict(zip(busy, self.batcher.run(runner, list(busy.values())), strict=True))
+        for index, job in jobs.items():
+            self.games[index].n_evals += len(job.masks)
+            if index not in outputs:
+                outputs[index] = job.reduce(self.games[index].probe_scores[:0])
+        return outputs
+
+
+def check_finite(outputs: Tensor, readout: Readout) -> Tensor:
+    if outputs.isfinite().all():
+        return outputs
+    broken = f"{int((~outputs.isfinite()).any(1).sum())} of {len(outputs)} masks"
+    if readout.from_probabilities:
+        raise ValueError(
+            f"The model's first outputs looked like probabilities, but on {broken} they were NaN or outside 0 to 1. "
+            "If they are logits, pass output='softmax', or output= a function that converts them."
+        )
+    raise ValueError(
+        f"The model returned NaN or infinity on {broken}. Check that it copes with partly and wholly hidden inputs, "
+        "or hide them in another way."
+    )

@@ -1,0 +1,1 @@
+"""Explaining a whole folder: resumable, on many processes, with a report."""

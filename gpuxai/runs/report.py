@@ -1,0 +1,58 @@
+"""A run as one HTML page that needs no network or server. report.html draws one page of its data at a time."""
+
+import base64
+import io
+import json
+import math
+from importlib import resources
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from PIL import Image
+
+from gpuxai.atomic import atomic_file, check_destination
+from gpuxai.explainers.progress import progress_bar
+from gpuxai.explanation import Explanation
+from gpuxai.plots import text
+from gpuxai.plots.overlay import at_most, colour_limit, overlay
+from gpuxai.runs.summary import Row
+
+if TYPE_CHECKING:
+    from gpuxai.runs.reader import Run
+
+_SHOWN_SETTINGS = ("method", "output", "budget", "tolerance", "segments", "n_segments", "fill", "seed")
+
+
+def _thumbnail(explanation: Explanation, side: int) -> str:
+    """The picture beside its overlay, as base64 WebP."""
+    pair = np.concatenate([at_most(explanation, side)[0], overlay(explanation, 0, side)], 1)
+    buffer = io.BytesIO()
+    Image.fromarray(pair).save(buffer, "WEBP", quality=60, method=1)
+    return base64.b64encode(buffer.getvalue()).decode()
+
+
+def _data(kind: str, content: Any) -> bytes:
+    """JSON in an inert element. With no "<" in it, no name can close the element or open another."""
+    escaped = json.dumps(content, separators=(",", ":")).replace("<", "\\u003c")
+    return f'<script type="application/json" class="{kind}">{escaped}</script>\n'.encode()
+
+
+def write_report(run: "Run", path: Path) -> None:
+    check_destination(path)
+    if path.suffix.lower() not in (".html", ".htm"):
+        raise ValueError(f"The report is a web page, so {str(path)!r} must end in .html.")
+    head, tail = resources.files(__package__).joinpath("report.html").read_bytes().split(b"<!-- data -->")
+    side = 224 if len(run) <= 2000 else 112  # keeps the page of a large run under 5 kB an item
+    settings = {key: run.settings[key] for key in _SHOWN_SETTINGS if run.settings.get(key) is not None}
+    about = {"name": run.folder.resolve().name, "settings": settings, "failures": list(run.failures.items())}
+    with atomic_file(path) as file, progress_bar(None, len(run), "image") as advance:
+        file.write(head + _data("run", about))
+        for name, explanation in run.items():
+            row = Row.of(name, explanation)._asdict()
+            row = {key: None if isinstance(v, float) and not math.isfinite(v) else v for key, v in row.items()}
+            row |= {"group": explanation.predicted.target, "units": text.units(explanation)}
+            row |= {"limit": colour_limit(explanation, 0), "picture": _thumbnail(explanation, side)}
+            file.write(_data("item", row))
+            advance(1)
+        file.write(tail)

@@ -1,0 +1,36 @@
+"""What a run's table says of one item."""
+
+from typing import NamedTuple
+
+from gpuxai.explanation import Explanation
+
+
+class Row(NamedTuple):
+    """One item in a run's summary. The fields from `target` on describe its first target."""
+
+    name: str
+    predicted: str
+    confidence: float  # the predicted class's output
+    target: str
+    prediction: float
+    fidelity: float | None
+    relative_error: float | None
+    top_feature: str
+    top_value: float
+    n_evals: int
+
+    @staticmethod
+    def of(name: str, explanation: Explanation) -> "Row":
+        top, fidelity, error = explanation.top(1)[0], explanation.fidelity, explanation.relative_error
+        return Row(
+            name=name,
+            predicted=explanation.predicted.name,
+            confidence=explanation.predicted.value,
+            target=explanation.target_names[0],
+            prediction=float(explanation.prediction[0]),
+            fidelity=None if fidelity is None else float(fidelity[0]),
+            relative_error=None if error is None else float(error[0]),
+            top_feature=top.name,
+            top_value=top.value,
+            n_evals=explanation.n_evals,
+        )

@@ -1,0 +1,165 @@
+"""The surrogate estimator, error bars and early stopping."""
+
+import numpy as np
+import pytest
+import torch
+from torch.testing import assert_close
+
+from benchmarks.accuracy.hostile import GAMES, error_over_plain
+from gpuxai import ImageExplainer, Lime, Shap, explain_game
+from gpuxai.estimation import process
+from tests import oracles
+from tests.oracles import Recorder, classifier_game, relative_squared_error
+
+both_methods = pytest.mark.parametrize("method", [Shap, Lime])
+
+
+def truth_of(game, n, method):
+    return explain_game(game, n, method(), 2**n).values
+
+
+def mean_error(game, n, method, estimator, budget, seeds):
+    truth = truth_of(game, n, method)
+    runs = [explain_game(game, n, method(estimator=estimator), budget, seed) for seed in range(seeds)]
+    return np.mean([relative_squared_error(run.values, truth) for run in runs])
+
+
+@both_methods
+def test_it_beats_plain_regression_and_converges(method):
+    game = classifier_game(16)
+    few = mean_error(game, 16, method, "surrogate", 200, 4)
+    assert few < mean_error(game, 16, method, "regression", 200, 8) / 3
+    assert mean_error(game, 16, method, "surrogate", 6000, 1) < min(
+        few / 8, mean_error(game, 16, method, "regression", 6000, 4)
+    )
+
+
+@both_methods
+def test_near_enumeration_it_is_nearly_exact(method):
+    game = oracles.table_game(9, 0)
+    assert mean_error(game, 9, method, "surrogate", 500, 2) < 0.05 * mean_error(game, 9, method, "surrogate", 100, 2)
+
+
+def test_shap_values_keep_their_sum_at_any_scale():
+    game = classifier_game(30)
+    unit = explain_game(lambda masks: game(masks) + 2, 30, Shap(estimator="surrogate"), 200)
+    for scale in (1, 1e-30, 1e30):
+        result = explain_game(lambda masks, s=scale: (game(masks) + 2) * s * -1, 30, Shap(estimator="surrogate"), 200)
+        assert result.record.estimator == "surrogate"
+        assert_close(result.values.sum(1), result.prediction - result.base, atol=0, rtol=1e-10)
+        assert relative_squared_error(result.values / -scale, unit.values) < 1e-4
+
+
+@both_methods
+@pytest.mark.parametrize("offset", [0.0, 7.0])
+def test_additive_games_stay_exact(method, offset):
+    weights = torch.rand(40, dtype=torch.float64) / 40
+    result = explain_game(lambda masks: masks.double() @ weights + offset, 40, method(estimator="surrogate"), 200)
+    assert_close(result.values[0], weights, atol=1e-10, rtol=0)
+
+
+@both_methods
+@pytest.mark.parametrize("name", ["parity of 5", "pure noise", "step", "AND of 12"])
+def test_hostile_games_are_no_worse_than_with_plain_regression(method, name):
+    assert error_over_plain(GAMES[name], method, 256, seeds=5) < 1.2
+
+
+@pytest.mark.filterwarnings("ignore:No mask changed")
+@pytest.mark.parametrize(
+    ("game", "reason"),
+    [(lambda masks: torch.ones(len(masks)), "constant"), (lambda masks: masks[:, :3].all(1).float(), "saturated")],
+)
+def test_degenerate_games_get_the_plain_estimate(game, reason):
+    result = explain_game(game, 20, Shap(estimator="surrogate"), 100)
+    assert (result.record.estimator, reason in result.record.fallback) == ("regression", True)
+    assert torch.equal(result.values, explain_game(game, 20, budget=100).values)
+    assert result.stderr.isfinite().all()
+
+
+def test_a_failed_factorisation_gives_the_plain_estimate(monkeypatch):
+    monkeypatch.setattr(process, "_LEAST_NOISE", -5.0)
+    result, plain = (explain_game(classifier_game(20), 20, Shap(estimator=e), 100) for e in ("surrogate", "regression"))
+    assert result.record.fallback == "the factorisation failed"
+    assert_close((result.values, result.stderr, result.base), (plain.values, plain.stderr, plain.base))
+
+
+@torch.no_grad()
+def test_held_out_values_are_those_of_refitting_without_each_pair(monkeypatch):
+    monkeypatch.setattr(process, "_learn", lambda data, guides, hint: torch.zeros(1, len(process._START) + 6).double())
+    monkeypatch.setattr(process, "_hint", lambda data, guides: torch.zeros(1, 6).double())
+    masks, columns = torch.rand(1, 20, 6) < 0.5, torch.randn(1, 20, 1).double()
+    columns[0, 4:6] -= columns[0, 4:6].mean()
+    columns[0, 0] -= columns.sum()  # so that the mean is zero with the pair and without
+
+    def fitted(rows):
+        flags = torch.ones(1, 6, dtype=torch.bool)
+        data = process.Data(
+            masks, rows[None], flags, torch.tensor([[[0, 1]]]), flags[:, :1], torch.ones(1, 20).double()
+        )
+        return process.Process(data, columns, torch.ones(1, 1).double(), columns)
+
+    without = fitted(torch.arange(20) // 2 != 2).predict(masks[:, 4:6])
+    assert_close(fitted(torch.ones(20, dtype=torch.bool)).held_out[:, 4:6], without)
+
+
+@pytest.mark.parametrize("output", ["probability", "raw"])
+def test_images_use_it_by_default_for_several_targets(image, output):
+    net = oracles.conv_net(classes=30).eval()
+    net[-1].weight.data *= 15
+    model = net if output == "probability" else lambda batch: net(batch).softmax(1)
+    explainer = ImageExplainer(model, segments="grid", n_segments=12, fill=0.0, output=output, precision="full")
+    targets = net(image[None])[0].topk(2).indices[[0, 1, 0]]
+    truth = explainer.explain(image, target=targets, budget=4096)
+    ours, plain = (
+        explainer.explain(image, m, target=targets, budget=150) for m in ("shap", Shap(estimator="regression"))
+    )
+    assert (ours.record.estimator, truth.record.estimator) == ("surrogate", "regression")
+    assert relative_squared_error(ours.values, truth.values) < relative_squared_error(plain.values, truth.values) / 3
+    assert_close(ours.values[0], ours.values[2])
+
+
+def test_games_use_plain_regression_by_default_and_the_budget_grows():
+    records = [explain_game(classifier_game(n), n).record for n in (50, 200)]
+    assert [(record.estimator, record.budget) for record in records] == [("regression", 1000), ("regression", 4000)]
+
+
+def test_top_k_keeps_the_largest_features():
+    game = classifier_game(16)
+    result, exact = (explain_game(game, 16, Lime(top_k=3, estimator="surrogate"), n) for n in (300, 2**16))
+    assert (result.values != 0).sum() == (result.stderr != 0).sum() == 3
+    assert relative_squared_error(result.values, exact.values) < 0.01
+
+
+@both_methods
+@pytest.mark.parametrize("options", [{"budget": 300}, {"budget": 3000}, {"budget": 20_000, "tolerance": 0.08}])
+def test_plain_intervals_cover_the_truth(method, options):
+    game = classifier_game(14)
+    truth = truth_of(game, 14, method)
+    runs = [explain_game(game, 14, method(), seed=seed, **options) for seed in range(60)]
+    assert 0.91 < np.mean([((run.values - truth).abs() < 1.96 * run.stderr).double().mean() for run in runs]) < 0.98
+
+
+@both_methods
+def test_surrogate_intervals_cover_the_truth(method):
+    def game(masks):  # partly beyond what the surrogate can learn, as real games are
+        return torch.sigmoid(classifier_game(16)(masks).logit() + 0.3 * GAMES["pure noise"](masks))
+
+    truth = truth_of(game, 16, method)
+    runs = [explain_game(game, 16, method(estimator="surrogate"), 320, seed) for seed in range(12)]
+    assert 0.88 < np.mean([((run.values - truth).abs() < 1.96 * run.stderr).double().mean() for run in runs]) < 0.99
+
+
+@pytest.mark.parametrize("estimator", ["regression", "surrogate"])
+def test_a_tolerance_stops_early_and_wastes_no_call(estimator):
+    game, method = Recorder(classifier_game(25)), Shap(estimator=estimator)
+    result = explain_game(game, 25, method, 50_000, tolerance=0.06)
+    assert result.record.stop == "tolerance"
+    assert result.relative_error <= 0.06
+    assert sum(game.sizes) == result.n_evals < 25_000
+    assert_close(result.values, explain_game(game, 25, method, result.n_evals).values)
+
+
+def test_a_tolerance_out_of_reach_spends_the_budget_and_says_so():
+    result = explain_game(classifier_game(25), 25, budget=600, tolerance=1e-4)
+    assert (result.record.stop, result.n_evals) == ("budget", 600)
+    assert "before the tolerance was met" in repr(result)
