@@ -15,6 +15,10 @@ PARTS = {
     "accuracy": "accuracy.report",
     "hostile": "accuracy.hostile",
     "race": "accuracy.report",
+    "dataset": "dataset",
+    "throughput": "dataset",
+    "scale": "dataset",
+    "kills": "dataset",
 }
 DEFAULT_PARTS = ["models", "overhead", "memory"]
 

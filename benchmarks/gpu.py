@@ -12,6 +12,7 @@ from benchmarks.__main__ import DEFAULT_PARTS, run
 from benchmarks.harness import OUT, Setting
 from gpuxai.engine.model import check_device
 
+PARTS = [*DEFAULT_PARTS, "dataset", "throughput"]
 ROOT = Path(__file__).parent.parent
 
 
@@ -29,7 +30,7 @@ def main() -> None:
     command = [sys.executable, "-m", "pytest", "-q", "--noconftest", "tests/test_cuda.py"]
     tests = subprocess.run(command, cwd=ROOT, env=os.environ | {"GPUXAI_TEST_DEVICE": device.type})
     # A failed test does not stop the benchmarks: time on a GPU is too scarce to learn one thing per run.
-    run(DEFAULT_PARTS, Setting(device, small=arguments.cpu, images=arguments.images), arguments.out)
+    run(PARTS, Setting(device, small=arguments.cpu, images=arguments.images), arguments.out)
     with arguments.out.open("a", encoding="utf-8") as file:
         print(f"Tests on {device.type}: {'FAILED' if tests.returncode else 'passed'}", file=file)
     sys.exit(tests.returncode)

@@ -60,7 +60,7 @@ def ready_batch(image: Tensor, precision: str, channels_last: bool) -> Tensor:
     """A full batch that the tuned model reads without converting it."""
     batch = image.expand(default_batch_size(image.shape, image.device), -1, -1, -1)
     layout = torch.channels_last if channels_last else torch.contiguous_format
-    return batch.to(getattr(torch, precision, batch.dtype)).contiguous(memory_format=layout)
+    return batch.to(batch.dtype if precision == "full" else getattr(torch, precision)).contiguous(memory_format=layout)
 
 
 def _compare(name: str, network: nn.Module, size: Size, setting: Setting, extras: bool) -> dict[str, Any]:
@@ -85,7 +85,7 @@ def _compare(name: str, network: nn.Module, size: Size, setting: Setting, extras
     batch = ready_batch(image, precision, channels_last="resnet" in name)
     contenders[BARE] = lambda: bare_forward(fast, batch, size.budget)
     # A short run of each peer takes its imports and the kernels' selection out of the timing.
-    warm_up = size if device.type == "cuda" else replace(size, budget=8, n_segments=2)
+    warm_up = size if device.type == "cuda" else replace(size, budget=12, n_segments=9)
     for peer_name, peer in PEERS.items():
         for suffix, variant in (("", network), (", tuned model", fast))[: 1 if name == "near-free" else 2]:
             peer_run(peer, variant, image, warm_up)

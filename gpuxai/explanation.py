@@ -161,4 +161,4 @@ class Explanation:
 
 
 def relative_error(values: Tensor, stderr: Tensor) -> Tensor:
-    return stderr.norm(dim=-1) / values.norm(dim=-1).clamp_min(torch.finfo(values.dtype).tiny)
+    return (stderr.double().square().sum(-1) / values.double().square().sum(-1).clamp_min(1e-300)).sqrt()

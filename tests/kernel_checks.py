@@ -5,15 +5,13 @@ import sys
 
 import torch
 
-from gpuxai_kernels.render import torch_renderer, triton_renderer
+from gpuxai_kernels.render import _INTEGERS, torch_renderer, triton_renderer
 
 SHAPES = [(1, 1, 1, 1), (3, 35, 5, 9), (1, 1025, 1, 8), (2, 1500, 300, 17)]  # planes, N, features, masks
 
 
 def case(planes, n, n_features, n_masks, dtype, device):
-    kept, hidden = torch.randint(-128, 127, (2, planes, n * dtype.itemsize), dtype=torch.int8, device=device).view(
-        dtype
-    )
+    kept, hidden = (torch.randn(2, planes, n, device=device).mul(3).exp() % 200).to(dtype)
     feature = torch.randint(n_features, (n,), device=device)
     masks = torch.rand(n_masks, n_features, device=device) < 0.5
     return kept, hidden, feature, masks
@@ -23,12 +21,15 @@ def values(device="cpu"):
     """Both versions equal `where`, and the kernel writes nothing around its output."""
     from gpuxai_kernels.render_triton import launch
 
-    for shape, dtype in itertools.product(SHAPES, [torch.int8, torch.int16, torch.int32, torch.int64]):
+    for shape, dtype in itertools.product(
+        SHAPES, [torch.uint8, torch.bfloat16, torch.float16, torch.float32, torch.float64]
+    ):
         kept, hidden, feature, masks = case(*shape, dtype, device)
         expected = torch.where(masks[:, None, feature], kept, hidden)
         for version in (torch_renderer, triton_renderer):
             assert torch.equal(version(kept, hidden, feature)(masks), expected), (version, shape, dtype)
-        guarded = torch.full((len(masks) + 32, *kept.shape), 77, dtype=dtype, device=device)
+        kept, hidden = (tensor.view(_INTEGERS[dtype.itemsize]) for tensor in (kept, hidden))
+        guarded = torch.full((len(masks) + 32, *kept.shape), 77, dtype=kept.dtype, device=device)
         launch(guarded[16:-16], masks.view(torch.uint8), kept, hidden, feature.int())
         assert (guarded[:16] == 77).all()
         assert (guarded[-16:] == 77).all()

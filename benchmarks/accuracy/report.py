@@ -119,8 +119,8 @@ def calls_to_reach(error: float, curve: dict[int, float]) -> int:
     budgets = sorted(curve)
     falling = np.maximum.accumulate([curve[budget] for budget in reversed(budgets)])
     if error < falling[0]:  # past the last point, error falls as one over the calls
-        return math.ceil(budgets[-1] * falling[0] / error)
-    return math.ceil(np.exp(np.interp(np.log(error), np.log(falling), np.log(budgets[::-1]))))
+        return math.ceil(budgets[-1] * float(falling[0]) / error)
+    return math.ceil(math.exp(np.interp(np.log(error), np.log(falling), np.log(budgets[::-1]))))
 
 
 def _real_runs(subject: Subject, trial: Trial, device: torch.device) -> tuple[Any, Any]:
@@ -144,7 +144,8 @@ def _real_runs(subject: Subject, trial: Trial, device: torch.device) -> tuple[An
 
 def race(setting: Setting) -> Iterator[Table]:
     """Wall time to the error that the peer has after 1,000 calls, on the probability games."""
-    device, rows = setting.device, []
+    device = setting.device
+    rows: list[dict[str, Any]] = []
     curves: dict[tuple[str, str], list[dict[int, tuple[float, float]]]] = defaultdict(list)
     for subject in HELD_OUT:
         trial = Trial(subject, "probability")

@@ -128,7 +128,8 @@ class Pool:
 
 def truth_of(subject: Subject) -> dict[str, Any]:
     """Long runs of plain regression: values and standard errors `[output, D]`, and the segments they are for."""
-    masker = subject.masker()
+    with np.load(TRUTH) as stored:  # a subject keeps its segments, which another scikit-image might draw otherwise
+        masker = subject.masker(stored.get(f"{subject.name}/segments"))
     target = int(subject.network(masker.planes[None]).argmax())
     pool = Pool(subject, masker, target)
     arrays = {"segments": masker.segments.numpy().astype(np.uint8), "target": np.array(target)}

@@ -69,4 +69,5 @@ def load_explainer(model: str, **options: Any) -> "ImageExplainer":
         from gpuxai.engine.model import best_device
 
         network.to(best_device(options.pop("device", None)))
-    return gpuxai.ImageExplainer(network, *rest, **({"output": "probability"} | options))
+    options.setdefault("output", "probability")
+    return gpuxai.ImageExplainer(network, *rest, **options)

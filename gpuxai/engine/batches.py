@@ -10,9 +10,9 @@ from torch import Tensor
 
 from gpuxai.game import Format, Masker
 
-# Input elements in a default batch. On a CPU that is 8 photos of 224 pixels, whose activations stay in the cache.
+# Input elements in a default batch. On a CPU that is 10 photos of 224 pixels, whose activations stay in the cache.
 # On a GPU it is 250, which divides the usual budgets.
-_BATCH_ELEMENTS = {"cpu": 8 * 3 * 224 * 224, "cuda": 250 * 3 * 224 * 224}
+_BATCH_ELEMENTS = {"cpu": 10 * 3 * 224 * 224, "cuda": 250 * 3 * 224 * 224}
 _MOST_ROWS = {"cpu": 2000, "cuda": 16000}
 
 

@@ -26,7 +26,7 @@ def fast_dtypes(device: torch.device) -> list[torch.dtype]:
         major = torch.cuda.get_device_capability(device)[0]
         return [torch.float16] * (major >= 7) + [torch.bfloat16] * (major >= 8)
     if platform.machine() == "aarch64":
-        native = torch.backends.mkldnn.is_available() and torch.ops.mkldnn._is_mkldnn_bf16_supported()  # type: ignore[no-untyped-call]
+        native = torch.backends.mkldnn.is_available() and torch.ops.mkldnn._is_mkldnn_bf16_supported()
     else:  # oneDNN also emulates bfloat16 on older AVX-512 chips, more slowly than float32
         native = torch.cpu._is_avx512_bf16_supported()
     return [torch.bfloat16] if native else []
@@ -188,7 +188,7 @@ class Variant:
 
         def forward(batch: Tensor) -> Tensor:
             if compile and device.type == "cuda":
-                torch.compiler.cudagraph_mark_step_begin()  # type: ignore[no-untyped-call]
+                torch.compiler.cudagraph_mark_step_begin()
             with torch.autocast(device.type, self.autocast) if self.autocast else nullcontext():
                 returned = function(batch)
             return to_scores(self.output(returned) if callable(self.output) else returned, len(batch))

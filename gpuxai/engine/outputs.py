@@ -108,6 +108,8 @@ class Readout:
         return Readout(output, targets, open_question and bool(((probe >= 0) & (probe <= 1)).all()))
 
     def __call__(self, scores: Tensor) -> Tensor:
+        if self.output in ("probability", "softmax") and not self.from_probabilities and scores.shape[1] > 1:
+            return scores.softmax(1, torch.float64).index_select(1, self.targets)
         chosen = scores.index_select(1, self.targets).double()
         if self.output == "raw":
             return chosen
@@ -118,8 +120,6 @@ class Readout:
         if self.output == "sigmoid" or scores.shape[1] == 1:
             return chosen if self.output == "log_odds" else chosen.sigmoid()
         scores = scores.double()
-        if self.output != "log_odds":
-            return (chosen - scores.logsumexp(1, keepdim=True)).exp()
         # The other classes' share is a difference, which only the leading class could lose to rounding.
         best, leader = scores.max(1, keepdim=True)
         rest = scores.scatter(1, leader, -math.inf).logsumexp(1, keepdim=True)

@@ -34,7 +34,8 @@ class CoinLaw:
         distance = 1 - np.sqrt(np.arange(n_features + 1) / n_features)
         log_mass = -log_factorial - log_factorial[::-1] - distance**2 / (2 * self.kernel_width**2)
         mass: Floats = np.exp(log_mass - log_mass.max())
-        return mass / mass.sum()
+        mass /= mass.sum()
+        return mass
 
     def rate(self, n_features: int) -> Floats:
         # Drawing by weight, not by the coin, keeps a narrow kernel from resting on a handful of masks.

@@ -68,6 +68,9 @@ class _Points:
     products: Tensor  # [G, N, E]
     sizes: Tensor  # [G, N, 1], from -1 to 1
 
+    def __getitem__(self, rows: slice) -> "_Points":
+        return _Points(self.signs[:, rows], self.products[:, rows], self.sizes[:, rows])
+
     @staticmethod
     def of(masks: Tensor, data: Data) -> "_Points":
         active = data.features[:, None].to(data.noise.dtype)
@@ -106,21 +109,24 @@ class _Kernel:
             linear, scale["pairs_by_linear"]
         )
         product = torch.baddbmm(self._offset, points.signs, self._product).exp()
-        return (product + by_size).addcmul_(linear, on_linear).addcmul_(points.products @ self._pairs, on_pairs)
+        return product.add(by_size).addcmul_(linear, on_linear).addcmul_(points.products @ self._pairs, on_pairs)
 
     def with_noise(self, points: _Points, noise: Tensor, rows: Tensor) -> Tensor:
         """The covariance of the fixed points' observations. Padding is independent of everything."""
-        covariance = (self(points) + 1) * (rows[:, :, None] & rows[:, None])
+        # In blocks, since each term of the sum is as large as the result.
+        blocks = (slice(start, start + _ROWS_PER_STEP) for start in range(0, rows.shape[1], _ROWS_PER_STEP))
+        covariance = torch.cat([(self(points[b]) + 1) * (rows[:, b, None] & rows[:, None]) for b in blocks], 1)
         covariance.diagonal(dim1=1, dim2=2).add_(self._scale["noise"][:, 0] * noise + _LEAST_NOISE)
         return covariance
 
 
 def _invert(matrix: Tensor) -> tuple[Tensor, Tensor]:
-    """The inverse of a covariance, and whether it had one, `[G]`."""
+    """The inverse of a covariance, and whether it had one, `[G]`. The argument is used as scratch space."""
     factor, info = torch.linalg.cholesky_ex(matrix)
-    identity = torch.eye(matrix.shape[1], dtype=matrix.dtype, device=matrix.device)
-    root = torch.linalg.solve_triangular(factor, identity, upper=False)
-    return root.mT @ root, info == 0
+    root = matrix.zero_()
+    root.diagonal(dim1=1, dim2=2).fill_(1)
+    torch.linalg.solve_triangular(factor, root, upper=False, out=root)
+    return torch.bmm(root.mT, root, out=factor.mT), info == 0
 
 
 def _centre(columns: Tensor, rows: Tensor) -> tuple[Tensor, Tensor]:
@@ -136,7 +142,7 @@ def _hint(data: Data, guides: Tensor) -> Tensor:
     gram = weighted @ design
     gram.diagonal(dim1=1, dim2=2).add_(3)
     size = (_invert(gram)[0] @ (weighted @ guides))[:, :-1].norm(dim=2)
-    return (size + 0.3 * size.sum(1, keepdim=True) / data.features.sum(1, keepdim=True) + 1e-9).log()
+    return torch.log(size + 0.3 * size.sum(1, keepdim=True) / data.features.sum(1, keepdim=True) + 1e-9)
 
 
 def _learn(data: Data, guides: Tensor, hint: Tensor) -> Tensor:
@@ -162,7 +168,7 @@ def _learn(data: Data, guides: Tensor, hint: Tensor) -> Tensor:
         mean.lerp_(gradient, 0.2)
         square.lerp_(gradient * gradient, 0.05)
         rate = _RATE * min(1, 2 * (_STEPS + 1 - step) / _STEPS) / (1 - 0.8**step)
-        parameters = parameters - rate * mean / ((square / (1 - 0.95**step)).sqrt() + 0.01)
+        parameters = parameters.addcdiv(mean, (square / (1 - 0.95**step)).sqrt() + 0.01, value=-rate)
     return parameters
 
 

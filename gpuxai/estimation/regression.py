@@ -159,7 +159,7 @@ class Regression:
     def fidelity(self, outputs: Tensor, residuals: Tensor) -> Tensor:
         """Weighted R², `[G, T]`."""
         total = self._weights.mT @ self._spread(outputs).square()
-        return (1 - self._weights.mT @ residuals.square() / total.clamp_min(1e-300))[:, 0]
+        return torch.rsub(self._weights.mT @ residuals.square() / total.clamp_min(1e-300), 1)[:, 0]
 
 
 def _even_odd(rows: Tensor) -> tuple[Tensor, Tensor]:
@@ -170,9 +170,9 @@ def _leave_pair_out(residuals: Tensor, x: Tensor, pull: Tensor, intercept: Tenso
     """Solve (I - H) r' = r with each pair's 2 by 2 block H of the hat matrix. Also gives det(I - H), by row."""
 
     def partner(rows: Tensor) -> Tensor:
-        return rows.unflatten(1, (-1, 2)).flip(2).flatten(1, 2)
+        return torch.unflatten(rows, 1, (-1, 2)).flip(2).flatten(1, 2)
 
     free = 1 - (x * pull).sum(2, keepdim=True) - intercept
     cross = (x * partner(pull)).sum(2, keepdim=True) + partner(intercept)
     slack = free * partner(free) - cross * partner(cross)
-    return (partner(free) * residuals + cross * partner(residuals)) / slack.clamp_min(1e-12), slack
+    return torch.addcmul(partner(free) * residuals, cross, partner(residuals)) / slack.clamp_min(1e-12), slack

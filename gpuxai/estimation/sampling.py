@@ -6,6 +6,7 @@ Masks are drawn on the host from private generators, so one seed gives the same 
 import functools
 import itertools
 import math
+from collections.abc import Hashable
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -18,7 +19,7 @@ Floats = NDArray[np.float64]
 Bools = NDArray[np.bool_]
 
 
-class Law(Protocol):
+class Law(Hashable, Protocol):
     """The least-squares problem that a method poses. It is hashable, and weighs masks by size alone."""
 
     @property

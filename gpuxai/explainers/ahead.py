@@ -23,7 +23,7 @@ def default_workers(device: torch.device, n_inputs: int | None) -> int:
     if sys.platform != "linux" or multiprocessing.current_process().daemon or (n_inputs is not None and n_inputs < 8):
         return 0
     cores = len(os.sched_getaffinity(0)) // int(os.environ.get("LOCAL_WORLD_SIZE", 1))
-    # On the CPU the model wants the cores too.
+    # On the CPU the model wants the cores too: with two, a worker made runs a tenth slower.
     return min(8, max(1, cores - 1)) if device.type == "cuda" else min(4, cores // 4)
 
 

@@ -55,7 +55,7 @@ def as_tensor(values: Any) -> Tensor:
     if isinstance(values, Tensor):
         return values.detach().cpu().as_subclass(Tensor)
     array = np.asarray(values)
-    return torch.from_numpy(np.require(array, array.dtype.newbyteorder("="), "CW"))
+    return torch.from_numpy(np.require(array, array.dtype.newbyteorder("="), ["C", "W"]))
 
 
 def check_fill(fill: Fill) -> None:

@@ -119,7 +119,11 @@ def _raw_units(planes: Tensor) -> Palette:
 
 def _chart(n_channels: int) -> Tensor:
     """Four quadrants, which survive resizing and centre crops: black, red, green and blue, or black and white."""
-    lit = np.eye(4, dtype=np.float32)[1:] if n_channels == 3 else np.tile(np.float32([0, 1, 1, 1]), (n_channels, 1))
+    lit = (
+        np.eye(4, dtype=np.float32)[1:]
+        if n_channels == 3
+        else np.tile(np.array([0, 1, 1, 1], np.float32), (n_channels, 1))
+    )
     return torch.from_numpy(np.kron(lit.reshape(-1, 2, 2), np.ones((_CHART_SIDE // 2,) * 2, np.float32)))
 
 

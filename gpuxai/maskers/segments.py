@@ -22,7 +22,7 @@ def shrink(image: Tensor, pixels: int = WORKING_PIXELS) -> Tensor:
     if scale >= 1:
         return image.float()
     size = (max(1, round(height * scale)), max(1, round(width * scale)))
-    return torch.cat([F.adaptive_avg_pool2d(channel[None].float(), size) for channel in image])
+    return F.interpolate(image[None].float(), size, mode="bilinear", antialias=True)[0]
 
 
 def _slic(picture: NDArray[Any], n_segments: int) -> Any:
@@ -30,7 +30,9 @@ def _slic(picture: NDArray[Any], n_segments: int) -> Any:
 
     # Colour pictures are compared in Lab, whose range is a hundred times that of the others.
     compactness = 15.0 if picture.shape[2] == 3 else 0.2 * math.sqrt(picture.shape[2])
-    sigma = min(1.0, math.sqrt(picture.shape[0] * picture.shape[1] / n_segments) / 16)
+    side = math.sqrt(picture.shape[0] * picture.shape[1] / n_segments)
+    # Regions only a few pixels wide leave no room to blur, so their shape is held more firmly instead.
+    sigma, compactness = (min(1.0, side / 16), compactness) if side > 6 else (0.0, 2 * compactness)
     for factor in (1, 4, 100):  # on fine texture loose clusters shatter, and are then merged into a few
         labels = slic(picture, n_segments, compactness * factor, max_num_iter=5, sigma=sigma, start_label=0)
         if labels.max() + 1 >= 0.6 * n_segments:
@@ -86,7 +88,9 @@ def segment(picture: Tensor, segmenter: Segmenter, n_segments: int) -> tuple[Ten
         return rank_segments(segmenter(picture.permute(1, 2, 0).contiguous().numpy()), (height, width))
     if segmenter == "grid":
         return rank_segments(_grid(height, width, n_segments), (height, width))
-    small = shrink(picture, max(WORKING_PIXELS, 64 * n_segments))
+    # Borders to within two pixels are enough for large regions, and take a quarter of the time.
+    pixels = min(height * width // 4 + 1, WORKING_PIXELS) if height * width > 160 * 160 else WORKING_PIXELS
+    small = shrink(picture, max(pixels, 200 * n_segments))
     labels = _ALGORITHMS[segmenter](small.permute(1, 2, 0).contiguous().numpy(), n_segments)
     ranks, ids = rank_segments(labels, (small.shape[1], small.shape[2]))
     if ranks.shape != (height, width):

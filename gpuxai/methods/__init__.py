@@ -4,6 +4,8 @@ from gpuxai.game import Method
 from gpuxai.methods.lime import Lime
 from gpuxai.methods.shap import Shap
 
+__all__ = ["METHODS", "Lime", "Shap", "resolve"]
+
 METHODS: dict[str, Method] = {method.name: method for method in (Shap(), Lime())}
 
 

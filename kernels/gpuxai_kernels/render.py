@@ -16,37 +16,37 @@ def make_renderer(kept: Tensor, hidden: Tensor, feature: Tensor) -> Renderer:
     """Return a function from masks `[B, D]` to a new batch `[B, planes, N]`.
 
     `kept` and `hidden` are `[planes, N]`, already in the dtype and memory order that the model reads.
-    `feature` is `[N]`, shared by the planes. Both versions only move bits, so they agree exactly.
+    `feature` is `[N]`, shared by the planes. The two versions agree exactly.
     """
-    bits = _INTEGERS[kept.element_size()]
     version = triton_renderer if kept.is_cuda and _triton_runs(kept.device) else torch_renderer
-    render = version(kept.contiguous().view(bits), hidden.contiguous().view(bits), feature)
-    return lambda masks: render(masks).view(kept.dtype)
+    return version(kept.contiguous(), hidden.contiguous(), feature)
 
 
 def torch_renderer(kept: Tensor, hidden: Tensor, feature: Tensor) -> Renderer:
-    """Select with bitwise operations on integers, which on a CPU is several times faster than `where`."""
-    difference = kept ^ hidden
-    index = feature.long()
+    """`lerp` is exact at weights 0 and 1, and on a CPU several times faster than `where`."""
+    index = feature.long()[None]
+    blend = kept.is_floating_point()
 
     def render(masks: Tensor) -> Tensor:
-        select = (-masks.to(kept.dtype)).gather(1, index.expand(len(masks), -1))[:, None]
-        changed = select.bitwise_and_(difference) if len(kept) == 1 else select & difference
-        return changed.bitwise_xor_(hidden)
+        keep = (masks.to(kept.dtype) if blend else masks).gather(1, index.expand(masks.shape[0], -1)).unsqueeze_(1)
+        if not blend:
+            return torch.where(keep, kept, hidden)
+        return torch.lerp(hidden, kept, keep, out=keep if kept.shape[0] == 1 else None)
 
     return render
 
 
 def triton_renderer(kept: Tensor, hidden: Tensor, feature: Tensor) -> Renderer:
-    """Select in one kernel, which writes the batch once."""
+    """One kernel, which writes the batch once. It moves bits, so one version serves all dtypes of a size."""
     from gpuxai_kernels.render_triton import launch
 
     index = feature.int().contiguous()
+    on, off = (tensor.view(_INTEGERS[kept.element_size()]) for tensor in (kept, hidden))
 
     def render(masks: Tensor) -> Tensor:
-        out = kept.new_empty((len(masks), *kept.shape))
-        launch(out, masks.contiguous().view(torch.uint8), kept, hidden, index)
-        return out
+        out = on.new_empty((len(masks), *on.shape))
+        launch(out, masks.contiguous().view(torch.uint8), on, off, index)
+        return out.view(kept.dtype)
 
     return render
 

@@ -9,7 +9,7 @@ BLOCK = 1024
 ROWS = 8  # masks per program, which share one read of the input
 
 
-@triton.jit
+@triton.jit  # type: ignore[untyped-decorator]
 def render_kernel(  # type: ignore[no-untyped-def]  # Triton reads annotations as argument types
     out, masks, kept, hidden, feature, n_masks, n_features, n_elements, plane, BLOCK: tl.constexpr, ROWS: tl.constexpr
 ):
