@@ -104,12 +104,13 @@ def _table(title: str, columns: dict[str, dict[str, Any]]) -> Table:
 
 
 def models(setting: Setting) -> Iterator[Table]:
-    """Weights are random, which changes no timing and needs no download."""
+    """On a GPU, which may be offline, weights are random. That is too little signal for bfloat16 to pass its probe."""
     on_gpu, columns = setting.device.type == "cuda", {}
     for name, size in ({"test_resnet": _SMALL} if setting.small else MODELS).items():
         torch.manual_seed(0)
         extras = setting.small or (on_gpu and name == "resnet50")
-        columns[name] = _compare(name, timm.create_model(name), _FULL if on_gpu else size, setting, extras)
+        network = timm.create_model(name, pretrained=not (on_gpu or setting.small))
+        columns[name] = _compare(name, network, _FULL if on_gpu else size, setting, extras)
     ratio = "speed-up over the fastest peer"
     columns["geometric mean"] = {ratio: geometric_mean(column[ratio] for column in columns.values())}
     hardware = "with" if fast_dtypes(setting.device) else "without"
