@@ -2,6 +2,8 @@
 
 import argparse
 import importlib
+import sys
+import traceback
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -19,33 +21,50 @@ PARTS = {
     "throughput": "dataset",
     "scale": "dataset",
     "kills": "dataset",
+    "partition": "methods",
+    "occlusion": "methods",
+    "forward_share": "methods",
+    "drop": "methods",
+    "choosing": "methods",
 }
 DEFAULT_PARTS = ["models", "overhead", "memory"]
 
 
-def run(parts: Sequence[str], setting: Setting, out: Path) -> None:
-    """Each table is written as soon as it is ready, so that a run cut short keeps what it has."""
+def run(parts: Sequence[str], setting: Setting, out: Path, heading: str = "") -> bool:
+    """Whether every part ran. Tables are written as they come, and a part that fails does not stop the next."""
     out.parent.mkdir(parents=True, exist_ok=True)
+    sound = True
     with out.open("w", encoding="utf-8") as file:
-        for part in [None, *parts]:
-            module = part and importlib.import_module(f"benchmarks.{PARTS[part]}")
-            for table in getattr(module, part)(setting) if part else [machine(setting.device)]:
-                print(table, flush=True)
-                print(table, file=file, flush=True)
+
+        def write(text: object) -> None:
+            print(text, flush=True)
+            print(text, file=file, flush=True)
+
+        write(f"{heading}{machine(setting.device)}")
+        for part in parts:
+            try:
+                for table in getattr(importlib.import_module(f"benchmarks.{PARTS[part]}"), part)(setting):
+                    write(table)
+            except Exception:
+                write(f"### {part} FAILED\n\n{traceback.format_exc()}")
+                sound = False
+    return sound
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument("parts", nargs="*", help=f"any of {', '.join(PARTS)} (default: {', '.join(DEFAULT_PARTS)})")
     parser.add_argument("--device", help="default: CUDA where there is one")
-    parser.add_argument("--images", type=Path, help="a folder of photos for the dataset part (default: scikit-image's)")
+    parser.add_argument(
+        "--images", type=Path, help="a folder of photos for `dataset` and `partition` (default: scikit-image's)"
+    )
     parser.add_argument("--shapiq-python", help="a Python with shapiq 1.8, lightgbm and xgboost, to compare with those")
     parser.add_argument("--out", type=Path, default=OUT / "results.md", help="where the tables are written")
     arguments = parser.parse_args()
     if unknown := set(arguments.parts) - set(PARTS):
         parser.error(f"unknown parts {sorted(unknown)}: choose from {', '.join(PARTS)}")
     setting = Setting(best_device(arguments.device), images=arguments.images, shapiq_python=arguments.shapiq_python)
-    run(arguments.parts or DEFAULT_PARTS, setting, arguments.out)
+    sys.exit(not run(arguments.parts or DEFAULT_PARTS, setting, arguments.out))
 
 
 if __name__ == "__main__":

@@ -41,7 +41,7 @@ def write_photos(folder: Path, count: int, side: int, source: Path | None = None
     """Links to the first photos in `source`, or else crops."""
     folder.mkdir()
     if source is not None:
-        for place, name in enumerate(find_images(source, folder)[:count]):
+        for place, name in enumerate(find_images(source)[:count]):
             (folder / f"{place:05}{Path(name).suffix}").symlink_to((source / name).resolve())
     else:
         for place, picture in enumerate(itertools.islice(crops(side), count)):

@@ -12,7 +12,7 @@ from benchmarks.__main__ import DEFAULT_PARTS, run
 from benchmarks.harness import OUT, Setting
 from gpuxai.engine.model import check_device
 
-PARTS = [*DEFAULT_PARTS, "dataset", "throughput"]
+PARTS = [*DEFAULT_PARTS, "dataset", "throughput", "partition", "occlusion", "forward_share", "drop"]
 ROOT = Path(__file__).parent.parent
 
 
@@ -28,12 +28,17 @@ def main() -> None:
 
     # Without conftest.py, which needs packages that the GPU's machine may lack.
     command = [sys.executable, "-m", "pytest", "-q", "--noconftest", "tests/test_cuda.py"]
-    tests = subprocess.run(command, cwd=ROOT, env=os.environ | {"GPUXAI_TEST_DEVICE": device.type})
+    try:
+        environment = os.environ | {"GPUXAI_TEST_DEVICE": device.type}
+        passed = not subprocess.run(
+            command, cwd=ROOT, env=environment, timeout=600 if arguments.cpu else 180
+        ).returncode
+    except subprocess.TimeoutExpired:
+        passed = False
     # A failed test does not stop the benchmarks: time on a GPU is too scarce to learn one thing per run.
-    run(PARTS, Setting(device, small=arguments.cpu, images=arguments.images), arguments.out)
-    with arguments.out.open("a", encoding="utf-8") as file:
-        print(f"Tests on {device.type}: {'FAILED' if tests.returncode else 'passed'}", file=file)
-    sys.exit(tests.returncode)
+    heading = f"Tests on {device.type}: {'passed' if passed else 'FAILED'}\n\n"
+    sound = run(PARTS, Setting(device, small=arguments.cpu, images=arguments.images), arguments.out, heading)
+    sys.exit(not (passed and sound))
 
 
 if __name__ == "__main__":

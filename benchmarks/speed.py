@@ -114,7 +114,7 @@ def models(setting: Setting) -> Iterator[Table]:
     ratio = "speed-up over the fastest peer"
     columns["geometric mean"] = {ratio: geometric_mean(column[ratio] for column in columns.values())}
     hardware = "with" if fast_dtypes(setting.device) else "without"
-    yield _table(f"Seconds per explanation, {hardware} 16-bit hardware", columns)
+    yield _table(f"Seconds per explanation by plain regression, {hardware} 16-bit hardware", columns)
 
 
 def overhead(setting: Setting) -> Iterator[Table]:

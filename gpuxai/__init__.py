@@ -4,24 +4,42 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from gpuxai import audit, scorers
     from gpuxai.explainers.game import explain_game
     from gpuxai.explainers.image import ImageExplainer
     from gpuxai.explanation import Explanation
-    from gpuxai.methods import Lime, Shap
+    from gpuxai.methods import Banzhaf, GradCam, IntegratedGradients, Lime, Lrp, Occlusion, Partition, Rise, Shap
     from gpuxai.runs.reader import Run, open_run
     from gpuxai.runs.runner import run
     from gpuxai.storage import load
 
 __version__ = "0.1.0"
-__all__ = ["Explanation", "ImageExplainer", "Lime", "Run", "Shap", "explain_game", "load", "open_run", "run"]
+__all__ = [
+    "Banzhaf",
+    "Explanation",
+    "GradCam",
+    "ImageExplainer",
+    "IntegratedGradients",
+    "Lime",
+    "Lrp",
+    "Occlusion",
+    "Partition",
+    "Rise",
+    "Run",
+    "Shap",
+    "audit",
+    "explain_game",
+    "load",
+    "open_run",
+    "run",
+    "scorers",
+]
 
-# Names load on first use, so that `gpuxai --help` need not wait for torch.
+# Names load on first use, so that `gpuxai --help` need not wait for torch. Those not listed here are methods.
 _HOMES = {
     "Explanation": "explanation",
     "ImageExplainer": "explainers.image",
-    "Lime": "methods",
     "Run": "runs.reader",
-    "Shap": "methods",
     "explain_game": "explainers.game",
     "load": "storage",
     "open_run": "runs.reader",
@@ -30,9 +48,11 @@ _HOMES = {
 
 
 def __getattr__(name: str) -> Any:
-    if name not in _HOMES:
+    if name not in __all__:
         raise AttributeError(f"module 'gpuxai' has no attribute {name!r}")
-    return getattr(importlib.import_module(f"gpuxai.{_HOMES[name]}"), name)
+    if name in ("audit", "scorers"):
+        return importlib.import_module(f"gpuxai.{name}")
+    return getattr(importlib.import_module(f"gpuxai.{_HOMES.get(name, 'methods')}"), name)
 
 
 def __dir__() -> list[str]:

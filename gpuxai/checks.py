@@ -26,4 +26,4 @@ def one_of(name: str, value: object, choices: Collection[str]) -> None:
 def one_line(error: BaseException) -> str:
     """An error for a person. The kinds that gpuxai raises explain themselves; others need their name."""
     kind = "" if isinstance(error, ValueError | TypeError | OSError | ImportError) else f"{type(error).__name__}: "
-    return kind + " ".join(str(error).split())
+    return kind + " ".join(" ".join([str(error), *getattr(error, "__notes__", ())]).split())

@@ -100,8 +100,12 @@ class Explanation:
     def settled(self, target: int | str | None = None) -> int:
         """How many places of `top` are settled: each beats every later one by more than a 95% interval."""
         row = self.row(target)
+        if self.stderr is None:
+            raise ValueError(
+                f"The method {self.record.method!r} has no error bars to settle an order. Use 'shap' or 'lime'."
+            )
         size, order = self.values[row].abs().sort(descending=True, stable=True)
-        error = torch.zeros_like(size) if self.stderr is None else self.stderr[row, order]
+        error = self.stderr[row, order]
         rounding = 1e-6 * size[0]
         for place in range(len(size) - 1):
             margin = Z95 * torch.hypot(error[place], error[place + 1 :]) + rounding
@@ -115,10 +119,11 @@ class Explanation:
         return None if self.stderr is None else relative_error(self.values, self.stderr)
 
     def heatmap(self, target: int | str | None = None) -> Tensor:
-        """`[H, W]`, in which each pixel holds its segment's whole value."""
+        """`[H, W]`, in which each pixel holds its segment's whole value, or its own where the method gives one."""
         if self.segments is None:
             raise ValueError("Only an image has a heatmap. Use values, top() or plot() for this explanation.")
-        return self.values[self.row(target)][self.segments]
+        row = self.row(target)
+        return self.values[row][self.segments] if self.pixel_values is None else self.pixel_values[row]
 
     def plot(
         self, target: int | str | None = None, *, k: int = 8, path: str | os.PathLike[str] | None = None

@@ -4,12 +4,13 @@ A mask is a boolean row with one entry per feature; true means kept. A masker tu
 the engine turns those into outputs, and a method sees only masks and outputs.
 """
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
-from typing import Literal, Protocol, runtime_checkable
+from typing import Any, ClassVar, Literal, NamedTuple, Protocol
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 
 @dataclass(frozen=True)
@@ -21,11 +22,34 @@ class Format:
     channels_last: bool = False
 
 
-class Masker(Protocol):
-    """One input, seen as features that can be hidden."""
+@dataclass(frozen=True)
+class Rows:
+    """Part of a batch, to be rendered."""
+
+    masks: Tensor  # [B, D], on the format's device
+    on_host: Tensor  # the same, for what must be known without waiting for the device
+    backgrounds: Tensor | None = None  # [B]: which background each row shows, where there are several
+
+
+class Features(Protocol):
+    """How one input's features lie to each other, on the host."""
 
     @property
     def n_features(self) -> int: ...
+
+    @property
+    def grid(self) -> tuple[int, ...] | None:
+        """The shape of the grid that they form, in row-major order, if they form one."""
+
+    def neighbours(self) -> Tensor | None:
+        """The pairs that lie side by side, `[E, 2]`, if the input has such an order."""
+
+    def hierarchy(self) -> list[tuple[int, int]] | None:
+        """The D - 1 merges that join them into one, like with like. Merge i makes node D + i."""
+
+
+class Masker(Features, Protocol):
+    """One input, seen as features that can be hidden. Subclasses inherit the answers that most give."""
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -39,11 +63,21 @@ class Masker(Protocol):
     def kind(self) -> Hashable:
         """Equal for maskers whose rows can share a batch."""
 
-    def neighbours(self) -> Tensor | None:
-        """The pairs of features that lie side by side, `[E, 2]`, if the input has such an order."""
+    @property
+    def n_backgrounds(self) -> int:
+        """A mask's output is the mean over this many rows."""
+        return 1
 
-    def renderer(self, format: Format) -> Callable[[Tensor], Tensor]:
-        """A function from masks `[B, D]` on the format's device to a new batch of model inputs."""
+    def renderer(self, format: Format) -> Callable[[Rows], Any]:
+        """A function from rows to a new batch of model inputs."""
+
+    def join(self, batches: Sequence[Any]) -> Any:
+        """One batch from those of several maskers of this kind."""
+        return torch.cat(list(batches))
+
+    def order(self, masks: Tensor) -> Tensor | None:
+        """The order in which to run masks, where that changes their cost."""
+        return None
 
 
 class Game(Protocol):
@@ -68,6 +102,13 @@ class Game(Protocol):
         """The column of the logits that belongs to each target."""
 
     @property
+    def features(self) -> Features: ...
+
+    @property
+    def spread(self) -> Tensor:
+        """The outputs' standard deviation over a few masks, `[T]`."""
+
+    @property
     def precision_error(self) -> float:
         """The error of fast arithmetic, as a share of the outputs' spread."""
 
@@ -89,18 +130,25 @@ class Player(Protocol):
 Stop = Literal["enumerated", "tolerance", "budget"]
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Attribution:
     """What a method found for one game, as float64 CPU tensors."""
 
     values: Tensor  # [T, D]
-    stderr: Tensor  # [T, D]
     base: Tensor  # [T]
-    fidelity: Tensor  # [T]
     constant: Tensor  # [T] bool: no mask changed the output
     estimator: str
     stop: Stop
+    stderr: Tensor | None = None  # [T, D]
+    fidelity: Tensor | None = None  # [T]
     fallback: str | None = None
+    pixel_values: Tensor | None = None  # [T, H, W]
+
+
+class Budgets(NamedTuple):
+    least: int
+    default: int
+    most: int  # more would change nothing
 
 
 @dataclass(frozen=True)
@@ -112,11 +160,54 @@ class Effort:
     seed: int
 
 
-@runtime_checkable
-class Method(Protocol):
-    """A frozen dataclass of options that chooses masks and reduces their outputs."""
+class Method(ABC):
+    """A frozen dataclass of options."""
 
-    @property
-    def name(self) -> str: ...
+    name: ClassVar[str]
+    stops_early: ClassVar[bool] = False  # it can work to a tolerance
+    seeded: ClassVar[bool] = False  # the seed changes its answer
 
+    @abstractmethod
+    def budgets(self, features: Features) -> Budgets: ...
+
+
+class MaskMethod(Method):
+    """Chooses masks and reduces their outputs."""
+
+    @abstractmethod
     def attribute(self, player: Player, effort: Effort) -> list[Attribution]: ...
+
+
+class GridMethod(MaskMethod):
+    """Takes the cells of a grid as an image's features."""
+
+    cells: int  # along the longer side
+
+
+@dataclass(frozen=True)
+class Exposed:
+    """The model on one input, for methods that need more than its outputs."""
+
+    module: nn.Module | None
+    scores: Callable[[Tensor], Tensor]  # from a batch to [B, C], with gradients
+    outputs: Callable[[Tensor], Tensor]  # from those to the targets' outputs [B, T]
+    reduces: bool  # `scores` is more than a call of the module
+    targets: Sequence[int]
+    image: Tensor  # a batch of one, as the model reads it
+    baselines: Tensor  # all hidden, with each background
+    channel_axis: int | None  # of a batch
+    batch_size: int
+
+    def per_pixel(self, batch: Tensor) -> Tensor:
+        """The sum over the channels of a batch."""
+        return batch if self.channel_axis is None else batch.sum(self.channel_axis)
+
+
+class GradientMethod(Method):
+    """Attributes pixels, from the model's gradients."""
+
+    needs_raw_scores: ClassVar[bool] = False
+
+    @abstractmethod
+    def pixels(self, exposed: Exposed, budget: int) -> Tensor:
+        """`[T, H, W]`."""

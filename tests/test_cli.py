@@ -95,3 +95,18 @@ def test_run_and_report(command, tmp_path):
     assert "seed was 0" in command(f"{line} --seed 1")[0]
     assert command("report results")[0] == 0
     assert "bad.jpg" in (tmp_path / "results/report.html").read_text(encoding="utf-8")
+
+
+def test_compare(command, tmp_path):
+    status, printed = command("compare . --model tests.models:explainer --methods shap,partition,gradcam")
+    assert status == 0
+    assert [line.split()[0] for line in printed.splitlines()] == [
+        "method",
+        "shap",
+        "partition",
+        "gradcam",
+        "random",
+        "Wrote",
+    ]
+    assert (tmp_path / "gpuxai-compare.csv").read_text().startswith("method,deletion,insertion,stability")
+    assert "would overwrite" in command("compare . --model nonsense --out cat.png")[0]

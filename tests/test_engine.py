@@ -250,3 +250,17 @@ def test_many_calls_keep_no_tensors(image):
     for _ in range(200):
         explainer.explain(image, PLAIN, budget=64)
     assert live_tensors() <= before
+
+
+def test_an_outlying_hidden_input_does_not_excuse_coarse_arithmetic(image, fast_bfloat16):
+    model = nn.Sequential(nn.Flatten(), nn.Linear(768, 2), nn.Softmax(1))
+    model[1].weight.data[0] += 0.06
+    assert explain(model, image, fill=0.0).record.precision == "full"
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
+def test_frozen_and_exported_models(image):
+    net = conv_net().eval()
+    exported = torch.export.export(net, (torch.rand(4, 3, 16, 16),), dynamic_shapes=({0: torch.export.Dim.DYNAMIC},))
+    for model in (exported.module(), torch.jit.freeze(torch.jit.script(net))):
+        assert_close(explain(model, image, precision="full").values, explain(net, image, precision="full").values)

@@ -3,15 +3,18 @@
 import numpy as np
 import pytest
 import skimage.data
+import timm.data
 import torch
 from PIL import Image
 from torch import nn
 from torch.testing import assert_close
 from torchvision import transforms
+from torchvision.models import ResNet18_Weights
+from torchvision.transforms import v2
 from transformers import ViTImageProcessor
 
 from gpuxai import ImageExplainer, Shap
-from gpuxai.maskers.segments import neighbours
+from gpuxai.maskers.regions import neighbours
 from tests.oracles import Recorder, conv_net
 
 PLAIN = Shap(estimator="regression")
@@ -230,3 +233,46 @@ def test_fills(image):
 
 def test_neighbours_share_a_border():
     assert neighbours(torch.tensor([[0, 1, 1], [2, 3, 1]]), 4).tolist() == [[0, 1], [0, 2], [1, 3], [2, 3]]
+
+
+@pytest.mark.parametrize(
+    "transform",
+    [
+        transforms.Compose([transforms.Resize(40), transforms.CenterCrop(32), transforms.ToTensor(), NORMALISE]),
+        v2.Compose(
+            [
+                v2.Resize(40),
+                v2.CenterCrop(32),
+                v2.ToImage(),
+                v2.ToDtype(torch.float32, scale=True),
+                v2.Normalize([0.5] * 3, [0.2] * 3),
+            ]
+        ),
+        timm.data.create_transform(32),
+        ResNet18_Weights.DEFAULT.transforms(crop_size=32, resize_size=40),
+    ],
+)
+def test_library_transforms_give_one_input_from_every_form_of_a_photo(photo, transform):
+    pixels, grey = np.array(photo), photo.convert("L")
+    forms = [pixels, pixels.astype(int), pixels / 255, pixels.astype(np.float32), planes(photo), planes(photo) * 255]
+    for form, picture in [*((form, photo) for form in forms), (np.array(grey), grey.convert("RGB"))]:
+        model = Recorder(energy)
+        explain(model, form, preprocess=transform, n_segments=2)
+        assert_close(model.first[0].float(), transform(picture), atol=0.06, rtol=0)
+
+
+def test_a_random_transform_gives_one_answer_and_leaves_the_generator_alone(photo):
+    transform, state = (
+        transforms.Compose([transforms.RandomResizedCrop(16), transforms.ToTensor()]),
+        torch.get_rng_state(),
+    )
+    assert torch.equal(*(explain(energy, photo, preprocess=transform).values for _ in range(2)))
+    assert torch.equal(state, torch.get_rng_state())
+
+
+def test_a_callable_gets_float32_if_it_rejects_float64(image):
+    net = conv_net().eval()
+    assert_close(
+        explain(lambda batch: net(batch), image.double().permute(1, 2, 0).numpy(), n_segments=4).values,
+        explain(net, image, n_segments=4).values,
+    )

@@ -2,11 +2,13 @@
 
 import itertools
 import multiprocessing
+import os
 
 import pytest
 import torch
 from torch.testing import assert_close
 from torch.utils.data import DataLoader, IterableDataset, TensorDataset
+from tqdm import tqdm
 
 from gpuxai import ImageExplainer, Lime, Shap
 from tests.oracles import Recorder, conv_net
@@ -159,3 +161,49 @@ def test_an_error_comes_at_its_own_place(explainer, images, options, message, wo
 def test_bad_calls_are_refused_at_once(explainer, images, options, message):
     with pytest.raises((TypeError, ValueError), match=message):
         explainer.explain_many(images, **options)
+
+
+def test_a_dataset_is_read_in_the_main_process_unless_workers_are_asked_for(explainer, monkeypatch):
+    class Readers(torch.utils.data.Dataset):
+        def __len__(self):
+            return 3
+
+        def __getitem__(self, index):
+            return IMAGES[index], int(multiprocessing.parent_process() is not None)
+
+    monkeypatch.setattr("gpuxai.explainers.base.default_workers", lambda device, n_inputs: 2)
+    for workers, label in ((None, 0), (1, 1)):
+        assert {r.targets for r in explainer.explain_many(Readers(), PLAIN, targets="label", workers=workers)} == {
+            (label,)
+        }
+
+
+@pytest.mark.parametrize("wrap", [iter, list, lambda loader: tqdm(loader, disable=True)])
+def test_a_wrapped_loader_is_unbatched(explainer, wrap):
+    results = explainer.explain_many(wrap(DataLoader(DATASET, batch_size=3)), PLAIN, targets="label")
+    assert [result.targets[0] for result in results] == LABELS.tolist()
+
+
+@pytest.mark.parametrize(
+    ("images", "targets", "message"),
+    [
+        (lambda: [list(IMAGES[:3]), list(IMAGES[3:])], None, "several inputs"),
+        (lambda: TensorDataset(IMAGES, torch.eye(4, dtype=torch.long)[LABELS]), "label", "one-hot"),
+        (lambda: DataLoader(DATASET, 2, shuffle=True), LABELS, "shuffles"),
+        (lambda: IMAGES, dict(enumerate(LABELS)), "in the order"),
+    ],
+)
+def test_inputs_are_never_dropped_or_paired_wrongly_in_silence(explainer, images, targets, message):
+    with pytest.raises((TypeError, ValueError), match=message):
+        list(explainer.explain_many(images(), PLAIN, targets=targets))
+
+
+def test_the_death_of_a_worker_loses_no_input():
+    def deadly(image):
+        if multiprocessing.parent_process() and torch.equal(image, IMAGES[3]):
+            os._exit(1)
+        return image
+
+    explainer = ImageExplainer(conv_net(), deadly, segments="grid", n_segments=4)
+    with pytest.warns(UserWarning, match="worker died"):
+        assert_same(list(explainer.explain_many(IMAGES, workers=1)), map(explainer.explain, IMAGES))

@@ -211,3 +211,45 @@ def test_the_report_draws_in_a_browser(folder, tmp_path):
     assert page.count("<figure>") == 4
     assert "<b>&lt;img src=x" in page
     assert "<li><b>bad.jpg</b>" in page
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="forks workers")
+def test_a_second_run_is_kept_out_and_a_killed_one_leaves_no_worker_or_lock(tmp_path, photo):
+    folder = fill_folder(tmp_path / "images", photo, [f"{n}.png" for n in range(40)])
+    command = f"-m gpuxai run {folder} --model tests.models:announced --out {tmp_path / 'out'} --workers 1"
+    environment = {"ANNOUNCE": str(tmp_path), "RANK": "0", "STALL_RANK": "0", "PYTHONPATH": os.pathsep.join(sys.path)}
+    with subprocess.Popen(
+        [sys.executable, *command.split()], env=os.environ | environment, stdout=subprocess.PIPE
+    ) as first:
+        try:
+            while not stamps(folder) and first.poll() is None:
+                time.sleep(0.05)
+            with pytest.raises(OSError, match="Another run"):
+                run(folder)
+        finally:
+            first.kill()
+        first.communicate(timeout=60)  # returns only when every process that holds the pipe has ended
+    with pytest.raises(ValueError, match="budget was None"):
+        run(folder)
+
+
+def test_a_file_that_changes_under_the_run_is_a_failure(folder, photo):
+    explainer = models.explainer()
+    explainer.model.register_forward_pre_hook(
+        lambda module, args: photo.save(folder / "a.png") if len(args[0]) > 50 else None
+    )
+    assert "changed while" in run(folder, explainer).failures["a.png"]
+
+
+def test_a_broken_link_is_a_failure_and_a_broken_model_is_not(folder):
+    def broken(module, args):
+        calls.append(len(args[0]))
+        if max(calls) > 50:
+            raise RuntimeError("device-side assert")
+
+    (folder / "self").symlink_to("self")
+    explainer, calls = models.explainer(), []
+    explainer.model.register_forward_pre_hook(broken)
+    with pytest.raises(RuntimeError, match="device-side"):
+        run(folder, explainer)
+    assert list(run(folder).failures) == ["self"]

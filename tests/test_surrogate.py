@@ -163,3 +163,29 @@ def test_a_tolerance_out_of_reach_spends_the_budget_and_says_so():
     result = explain_game(classifier_game(25), 25, budget=600, tolerance=1e-4)
     assert (result.record.stop, result.n_evals) == ("budget", 600)
     assert "before the tolerance was met" in repr(result)
+
+
+def test_a_tolerance_is_not_met_by_masks_that_miss_what_decides():
+    result = explain_game(lambda m: m[:, :10].all(1) + 0.001 * m[:, 20], 30, "lime", 50_000, tolerance=0.1)
+    assert {feature.feature for feature in result.top(10)} == set(range(10))
+
+
+def test_running_out_of_memory_in_the_fit_keeps_the_calls(monkeypatch):
+    def cramped(matrix, columns):
+        raise torch.OutOfMemoryError
+
+    monkeypatch.setattr(process, "_invert", cramped)
+    result = explain_game(classifier_game(20), 20, Shap(estimator="surrogate"), 100)
+    assert result.record.fallback == "memory ran out"
+    assert torch.equal(result.values, explain_game(classifier_game(20), 20, budget=100).values)
+
+
+def test_intervals_hold_where_the_error_is_tiny():
+    torch.manual_seed(1)
+    model = oracles.conv_net(classes=5)
+    model[-1].weight.data *= 20
+    explainer = ImageExplainer(model, output="softmax", segments="grid", n_segments=12, fill=0.0, precision="full")
+    image = torch.randn(3, 16, 16) * 2
+    truth = explainer.explain(image, "lime", budget=4096).values
+    runs = [explainer.explain(image, "lime", seed=seed) for seed in range(5)]
+    assert torch.cat([(run.values - truth) / run.stderr for run in runs]).square().mean().sqrt() < 1.3

@@ -54,7 +54,7 @@ def test_masks_forward_passes_and_the_solve_stay_on_a_fake_gpu(law, output, imag
     """Fake tensors raise on any mixing of devices, and on any read of a value."""
     monkeypatch.setattr(render, "_triton_runs", lambda device: False)
     sample = draw(law, 16, 100, 0)
-    masker = ImageMasker(image, image[:, :1, :1], torch.arange(256).view(16, 16) // 16, 16, "CHW", image.device)
+    masker = ImageMasker(image, image[:, :1, :1], torch.arange(256).view(16, 16) // 16, 16, "first", image.device)
     with FakeTensorMode(allow_non_fake_inputs=True), torch.no_grad():
         with torch.device(CUDA):
             net = conv_net().eval()

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 
 import gpuxai
 from benchmarks import subjects
-from gpuxai.game import Format
+from gpuxai.game import Format, Rows
 from gpuxai.maskers.image import ImageMasker
 from gpuxai.maskers.preprocess import Preprocessor
 from gpuxai.maskers.reader import ImageReader
@@ -63,10 +63,8 @@ class Subject:
     def masker(self, segments: Any = None) -> ImageMasker:
         config = _load(self.model, self.side).pretrained_cfg
         transform = functools.partial(subjects.preprocess, side=self.side, statistics=(config["mean"], config["std"]))
-        reader = ImageReader(
-            Preprocessor(transform, None), self.segmenter, self.n_segments, self.fill, None, True, "RGB"
-        )
-        return reader.read(subjects.photo(self.photo), segments, preprocessed=False)[0]
+        reader = ImageReader(Preprocessor(transform, None), self.segmenter, self.n_segments, self.fill)
+        return reader.read(subjects.photo(self.photo), segments, preprocessed=False).masker
 
 
 SUITE = [
@@ -107,7 +105,7 @@ class Pool:
         keys = list(map(bytes, np.packbits(masks.numpy(), axis=1)))
         new = list({key: row for row, key in enumerate(keys) if key not in self._known}.values())
         for rows in (new[start : start + 12] for start in range(0, len(new), 12)):
-            outputs = self._network(self._render(masks[rows]))
+            outputs = self._network(self._render(Rows(masks[rows], masks[rows])))
             if self._target is not None:
                 outputs = torch.stack([outputs.softmax(1), outputs], 2)[:, self._target].clone()
             self._known.update(zip((keys[row] for row in rows), outputs.numpy(), strict=True))

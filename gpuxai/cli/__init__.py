@@ -9,7 +9,7 @@ import typer
 
 import gpuxai
 from gpuxai.checks import one_line
-from gpuxai.cli import explain, run
+from gpuxai.cli import compare, explain, run
 
 app = typer.Typer(
     help="Explain why a PyTorch model made a prediction, with SHAP and LIME.",
@@ -22,6 +22,7 @@ app = typer.Typer(
 app.command()(explain.explain)
 app.command()(run.run)
 app.command()(run.report)
+app.command()(compare.compare)
 app.command()(explain.demo)
 
 

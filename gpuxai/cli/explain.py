@@ -36,16 +36,14 @@ def explain(
     """Explain one image: print the top regions, and write a figure."""
     from gpuxai.explainers.request import Request
     from gpuxai.maskers.files import read_image
-    from gpuxai.plots.figure import check_figure_path
+    from gpuxai.plots.canvas import check_figure_path
 
     # Everything that can be wrong without the model is checked before it is fetched.
     request = Request.of(method, budget, tolerance, seed)
     picture = read_image(image)
     out = out or Path(f"{image.stem}-{request.method.name}.png")
     check_figure_path(out)
-    files = [path.resolve() for path in (image, out, save) if path is not None]
-    if len(set(files)) < len(files):
-        raise ValueError("--out or --save would overwrite the image, or one the other. Choose another file.")
+    opt.check_distinct([image], [out] if save is None else [out, save])
     if save is not None:
         check_destination(save)
     explainer = opt.load_explainer(

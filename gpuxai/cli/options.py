@@ -4,6 +4,8 @@ import importlib
 import os
 import re
 import sys
+from collections.abc import Sequence
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Option
@@ -18,24 +20,39 @@ Model = Annotated[
     Option(
         metavar="NAME",
         help="timm/resnet50.a1_in1k, torchvision/resnet50, a Hugging Face id, a saved folder, or "
-        "package.module:factory for a function that returns an ImageExplainer, (model, preprocess), or a model.",
+        "package.module:factory for a function that returns (model, preprocess) or an ImageExplainer.",
     ),
 ]
-Method = Annotated[str, Option(metavar="NAME", help="shap or lime.")]
+Method = Annotated[
+    str,
+    Option(
+        metavar="NAME", help="shap, lime, banzhaf, partition, occlusion, rise, integrated_gradients, gradcam or lrp."
+    ),
+]
 Target = Annotated[
     list[str] | None, Option(metavar="CLASS", help="A class index or name; repeat for several. Default: the predicted.")
 ]
-Budget = Annotated[int | None, Option(metavar="N", help="Masks to evaluate. Default: 20 per region, at least 512.")]
+Budget = Annotated[int | None, Option(metavar="N", help="Masks to evaluate. Default: the method's own.")]
 Tolerance = Annotated[float | None, Option(metavar="X", help="Stop early at this relative error, such as 0.1.")]
 Seed = Annotated[int, Option(metavar="N", help="Chooses the masks.")]
 Device = Annotated[str | None, Option(metavar="NAME", help="cpu, cuda or cuda:N. Default: CUDA where there is one.")]
 Segments = Annotated[str | None, Option(metavar="NAME", help="slic (default), quickshift, felzenszwalb or grid.")]
 NSegments = Annotated[int | None, Option(metavar="N", help="About how many regions to make. Default: 50.")]
-Fill = Annotated[str | None, Option(metavar="NAME", help="mean (default), segment_mean, blur, or a CSS colour.")]
+Fill = Annotated[
+    str | None, Option(metavar="NAME", help="mean (default), segment_mean, blur, inpaint, drop, or a CSS colour.")
+]
 Output = Annotated[str | None, Option(metavar="NAME", help="probability (default), raw, sigmoid or log_odds.")]
 Precision = Annotated[str | None, Option(metavar="NAME", help="auto (default), full, bfloat16 or float16.")]
 BatchSize = Annotated[int | None, Option(metavar="N", help="Images per forward pass. Default: chosen for you.")]
 Compile = Annotated[bool, Option("--compile", help="Use torch.compile: slow to start, then faster.")]
+
+
+def check_distinct(inputs: Sequence[Path], outputs: Sequence[Path]) -> None:
+    taken = {path.resolve() for path in inputs}
+    for path in outputs:
+        if path.resolve() in taken:
+            raise ValueError(f"Writing {str(path)!r} would overwrite an input or another result. Choose another file.")
+        taken.add(path.resolve())
 
 
 def parse_targets(targets: list[str] | None) -> list[int | str] | None:
@@ -48,7 +65,13 @@ def load_explainer(model: str, **options: Any) -> "ImageExplainer":
     if not re.fullmatch(r"[\w.]+:\w+", model) or os.path.isdir(model):
         return gpuxai.ImageExplainer.from_pretrained(model, **options)
 
-    module, name = model.split(":")
+    import torch
+
+    from gpuxai.engine.model import best_device
+    from gpuxai.engine.replica import is_sharded
+
+    module, name = model.replace(".py:", ":").split(":")
+    device = best_device(options.get("device"))  # before the factory, which may itself call .cuda()
     sys.path.insert(0, os.getcwd())  # as `python -m` does
     factory = getattr(importlib.import_module(module), name, None)
     if not callable(factory):
@@ -61,13 +84,9 @@ def load_explainer(model: str, **options: Any) -> "ImageExplainer":
                 f"{model} returns an explainer, which has its own options. Set them there, not by {flags}."
             )
         return made
-
-    import torch
-
-    network, *rest = made if isinstance(made, tuple) else (made,)
-    if isinstance(network, torch.nn.Module):
-        from gpuxai.engine.model import best_device
-
-        network.to(best_device(options.pop("device", None)))
+    if not (isinstance(made, tuple) and len(made) == 2):
+        raise TypeError(f"{model} must return (model, preprocess), or for more options a gpuxai.ImageExplainer.")
+    if isinstance(made[0], torch.nn.Module) and not is_sharded(made[0]):
+        made[0].to(device)
     options.setdefault("output", "probability")
-    return gpuxai.ImageExplainer(network, *rest, **options)
+    return gpuxai.ImageExplainer(*made, **options)

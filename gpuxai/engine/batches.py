@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gpuxai.game import Format, Masker
+from gpuxai.game import Format, Masker, Rows
 
 # Input elements in a default batch. On a CPU that is 10 photos of 224 pixels, whose activations stay in the cache.
 # On a GPU it is 250, which divides the usual budgets.
@@ -20,7 +20,7 @@ _MOST_ROWS = {"cpu": 2000, "cuda": 16000}
 class Runner:
     """One way to call the model."""
 
-    forward: Callable[[Tensor], Tensor]  # from a batch to scores [B, C]
+    forward: Callable[[Any], Tensor]  # from a batch to scores [B, C]
     format: Format
     fixed_shape: bool = False  # pad every batch to full size, so that one compiled graph serves all
 
@@ -30,6 +30,44 @@ class Job:
     masker: Masker
     masks: Tensor  # [M, D], M > 0
     reduce: Callable[[Tensor], Tensor]  # from scores [B, C] to what is kept of them, [B, T]
+    averaged: bool = True  # over the masker's backgrounds; otherwise only the first is shown
+
+
+class _Task:
+    """A job under way. Its rows run through the backgrounds of one mask, then those of the next."""
+
+    def __init__(self, job: Job, device: torch.device) -> None:
+        self.job = job
+        self._order = job.masker.order(job.masks)
+        self._on_host = job.masks if self._order is None else job.masks[self._order]
+        self._masks = self._on_host.to(device)
+        self._repeats = job.masker.n_backgrounds if job.averaged else 1
+        self.n_rows = len(job.masks) * self._repeats
+
+    def _places(self, rows: slice, device: torch.device) -> Tensor:
+        return torch.arange(rows.start, rows.stop, device=device).clamp_max(self.n_rows - 1)
+
+    def rows(self, rows: slice) -> Rows:
+        """Rows past the end repeat the last."""
+        if self.job.masker.n_backgrounds == 1 and rows.stop <= self.n_rows:
+            return Rows(self._masks[rows], self._on_host[rows])
+        places, on_host = self._places(rows, self._masks.device), self._places(rows, self._on_host.device)
+        return Rows(
+            self._masks[places // self._repeats], self._on_host[on_host // self._repeats], places % self._repeats
+        )
+
+    def keep(self, rows: slice, scores: Tensor) -> None:
+        kept = self.job.reduce(scores)
+        if rows.start == 0:  # one allocation per job: a small tensor per batch would fragment the heap
+            self._sums = kept.new_zeros((len(self._masks), kept.shape[1]))
+        if self._repeats == 1:
+            self._sums[rows] = kept
+        else:
+            self._sums.index_add_(0, self._places(rows, kept.device) // self._repeats, kept)
+
+    def result(self) -> Tensor:
+        means = self._sums if self._repeats == 1 else self._sums / self._repeats
+        return means if self._order is None else means[self._order.argsort().to(means.device)]
 
 
 def default_batch_size(shape: Sequence[int], device: torch.device) -> int:
@@ -37,7 +75,7 @@ def default_batch_size(shape: Sequence[int], device: torch.device) -> int:
 
 
 def out_of_memory(error: BaseException) -> bool:
-    signs = ("DefaultCPUAllocator", "out of memory", "STATUS_ALLOC_FAILED")
+    signs = ("DefaultCPUAllocator", "out of memory", "STATUS_ALLOC_FAILED", "a valid cuDNN algorithm")
     return isinstance(error, MemoryError | torch.OutOfMemoryError) or (
         isinstance(error, RuntimeError) and any(sign in str(error) for sign in signs)
     )
@@ -46,48 +84,42 @@ def out_of_memory(error: BaseException) -> bool:
 class Batcher:
     """Runs jobs end to end through full batches, and halves the batch when memory runs out."""
 
-    def __init__(self, size: int, advance: Callable[[int], Any]) -> None:
+    def __init__(self, size: int, advance: Callable[[float], Any]) -> None:
         self.size = size
         self._advance = advance
 
     def run(self, runner: Runner, jobs: Sequence[Job]) -> list[Tensor]:
         """Each job's reduced scores, `[M, T]`, on the runner's device. The loop never waits for the device."""
-        device = runner.format.device
-        masks = [job.masks.to(device) for job in jobs]
-        renderers: dict[int, Callable[[Tensor], Tensor]] = {}
-        results: list[Tensor] = []
-        index = start = 0  # the next job and row
-        while index < len(jobs):
-            spans = _spans(masks, index, start, self.size)
+        tasks = [_Task(job, runner.format.device) for job in jobs]
+        renderers: dict[int, Callable[[Rows], Any]] = {}
+        index = start = 0  # the next task and row
+        while index < len(tasks):
+            spans = _spans(tasks, index, start, self.size)
+            n_rows = sum(rows.stop - rows.start for _, rows in spans)
+            last, end = spans[-1]
+            padded = (
+                [*spans[:-1], (last, slice(end.start, end.stop + self.size - n_rows))] if runner.fixed_shape else spans
+            )
             try:
                 renderers = {i: renderers.get(i) or jobs[i].masker.renderer(runner.format) for i, _ in spans}
-                scores = self._forward(runner, [(renderers[i], masks[i][rows]) for i, rows in spans]).to(device)
+                batch = _join(jobs[index].masker, [renderers[i](tasks[i].rows(rows)) for i, rows in padded])
+                scores = runner.forward(batch).to(runner.format.device)
             except (RuntimeError, MemoryError) as error:
-                if not out_of_memory(error):
-                    raise
-                self._halve(self.size if runner.fixed_shape else sum(r.stop - r.start for _, r in spans), error)
+                self.halve(self.size if runner.fixed_shape else n_rows, error)
                 continue
+            finally:
+                batch = None
             used = 0
             for i, rows in spans:
-                kept = jobs[i].reduce(scores[used : (used := used + rows.stop - rows.start)])
-                if rows.start == 0:  # one allocation per job: a small tensor per batch would fragment the heap
-                    results.append(kept.new_empty((len(masks[i]), kept.shape[1])))
-                results[i][rows] = kept
-            self._advance(used)
-            index, start = (i + 1, 0) if rows.stop == len(masks[i]) else (i, rows.stop)
-        return results
+                tasks[i].keep(rows, scores[used : (used := used + rows.stop - rows.start)])
+            self._advance(n_rows / jobs[index].masker.n_backgrounds)
+            index, start = (last + 1, 0) if end.stop == tasks[last].n_rows else (last, end.stop)
+        return [task.result() for task in tasks]
 
-    def _forward(self, runner: Runner, parts: list[tuple[Callable[[Tensor], Tensor], Tensor]]) -> Tensor:
-        missing = self.size - sum(len(masks) for _, masks in parts)
-        if runner.fixed_shape and missing:
-            render, masks = parts[-1]
-            parts[-1] = render, torch.cat([masks, masks[-1:].expand(missing, -1)])
-        rendered = [render(masks) for render, masks in parts]
-        batch = rendered[0] if len(rendered) == 1 else torch.cat(rendered)
-        del rendered
-        return runner.forward(batch)
-
-    def _halve(self, rows: int, error: BaseException) -> None:
+    def halve(self, rows: int, error: BaseException) -> None:
+        """After a batch of `rows` raised `error`: go on with half as many if that may help, or else raise."""
+        if not out_of_memory(error):
+            raise error
         if rows == 1:
             raise MemoryError(
                 "Out of memory with a batch of one. Use a smaller input or model, free the device, or choose another."
@@ -95,11 +127,15 @@ class Batcher:
         self.size = rows // 2
 
 
-def _spans(masks: Sequence[Tensor], index: int, start: int, size: int) -> list[tuple[int, slice]]:
+def _join(masker: Masker, parts: list[Any]) -> Any:
+    return parts[0] if len(parts) == 1 else masker.join(parts)
+
+
+def _spans(tasks: Sequence[_Task], index: int, start: int, size: int) -> list[tuple[int, slice]]:
     """The jobs and rows that make up the batch beginning at one row of one job."""
     spans = []
-    while size and index < len(masks):
-        stop = min(len(masks[index]), start + size)
+    while size and index < len(tasks):
+        stop = min(tasks[index].n_rows, start + size)
         spans.append((index, slice(start, stop)))
         size -= stop - start
         index, start = index + 1, 0

@@ -4,7 +4,7 @@ import hashlib
 import os
 import platform
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -50,7 +50,8 @@ def best_device(wanted: str | torch.device | None) -> torch.device:
     """CUDA where there is one. Under torchrun, each process takes its own GPU."""
     wanted = wanted or ("cuda" if torch.cuda.is_available() else "cpu")
     if str(wanted) == "cuda" and "LOCAL_RANK" in os.environ:
-        wanted = f"cuda:{os.environ['LOCAL_RANK']}"
+        own = check_device(f"cuda:{os.environ['LOCAL_RANK']}")
+        torch.cuda.set_device(own)  # so that a factory's .cuda() means this one too
     return check_device(wanted)
 
 
@@ -90,6 +91,7 @@ class Model:
         self.precision = precision
         self.batch_size = None if batch_size is None else whole_number("batch_size", batch_size, 1)
         self.compile = compile
+        self.gives_logits = output == "softmax"  # known, and so not to be guessed from the scores' range
         self._device = None if device is None else check_device(device)
         self._moved, self._tuned = Replica(), Replica()
 
@@ -124,11 +126,13 @@ class Model:
     def evaluating(self, device: torch.device) -> Iterator[None]:
         """Eval mode without gradients, whatever the caller's modes; every flag is put back afterwards."""
         module = self.module
-        flags = [] if module is None else [(part, part.training) for part in module.modules()]
+        parts = () if module is None else module.modules()
+        flags = [(part, part.training) for part in parts if hasattr(part, "training")]  # frozen scripts have none
         switch = any(training for _, training in flags)
         try:
             if module is not None and switch:
-                module.eval()
+                with suppress(NotImplementedError):  # an exported program's mode is fixed
+                    module.eval()
             with torch.inference_mode(False), torch.no_grad(), torch.autocast(device.type, enabled=False):
                 yield
         finally:

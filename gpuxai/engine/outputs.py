@@ -3,6 +3,7 @@
 import difflib
 import math
 import operator
+import warnings
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -102,10 +103,16 @@ class Readout:
     from_probabilities: bool  # the model has applied its own softmax or sigmoid
 
     @staticmethod
-    def choose(output: str, targets: Tensor, probe: Tensor) -> "Readout":
+    def choose(output: str, targets: Tensor, probe: Tensor, gives_logits: bool) -> "Readout":
         """Decide once, from a few rows of scores, whether they are probabilities already."""
-        open_question = output in ("probability", "sigmoid", "log_odds")
-        return Readout(output, targets, open_question and bool(((probe >= 0) & (probe <= 1)).all()))
+        given = output != "raw" and not gives_logits and bool(((probe >= 0) & (probe <= 1)).all())
+        if given and (output == "sigmoid" or (probe.shape[1] > 1 and ((probe.sum(1) - 1).abs() > 0.02).any())):
+            warnings.warn(
+                "The model's scores lie from 0 to 1, so they are explained as the probabilities that they seem to be. "
+                "Say so with output='raw'; or if they are logits, pass output='softmax' or output=torch.sigmoid.",
+                stacklevel=2,
+            )
+        return Readout(output, targets, given)
 
     def __call__(self, scores: Tensor) -> Tensor:
         if self.output in ("probability", "softmax") and not self.from_probabilities and scores.shape[1] > 1:

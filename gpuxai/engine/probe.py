@@ -27,7 +27,8 @@ class ProbedGame:
     target_names: list[str]
     predicted: tuple[int, str, float]  # the leading output: its index, name and value
     probe_masks: Tensor  # [P, D]; the first two are all kept and none kept
-    probe_outputs: Tensor  # [P, T]
+    probe_outputs: Tensor  # [P, T], with the first background
+    ends: Tensor  # [2, T], over all of them
     probe_scores: Tensor  # [P, C], as the model gave them
     n_evals: int
     exact: bool = False  # the answer is enumerated, so it deserves the model's own precision
@@ -40,11 +41,17 @@ class ProbedGame:
         return self.masker.n_features
 
     @property
-    def ends(self) -> Tensor:
-        return self.probe_outputs[:2]
+    def features(self) -> Masker:
+        return self.masker
+
+    @property
+    def spread(self) -> Tensor:
+        return _partly_kept(self.probe_outputs).std(0)
 
     @functools.cached_property
     def _rivalry(self) -> Rivalry | None:
+        if self.masker.n_backgrounds > 1:  # a mean of softmaxes is not the softmax of a mean
+            return None
         return Rivalry.choose(self.readout, self.targets, self.probe_scores.cpu())
 
     @functools.cached_property
@@ -79,9 +86,20 @@ def probe_masks(n_features: int, budget: int) -> Tensor:
 
 
 def error_share(outputs: Tensor, reference: Tensor) -> Tensor:
-    """The worst target's root-mean-square error over its spread; infinite if an output is not finite."""
-    error = (outputs - reference).square().mean(0).sqrt()
-    return torch.where(error == 0, 0.0, error / reference.std(0)).nan_to_num(torch.inf, torch.inf).max()
+    """The worst target's root-mean-square error over its spread; infinite if an output is not finite.
+
+    The wholly hidden input often lies far from all others, and LIME gives it almost no weight. So the error must
+    also be small beside the spread without it.
+    """
+    shares = []
+    for ours, theirs in ((outputs, reference), (_partly_kept(outputs), _partly_kept(reference))):
+        error = (ours - theirs).square().mean(0).sqrt()
+        shares.append(torch.where(error == 0, 0.0, error / theirs.std(0)))
+    return torch.cat(shares).nan_to_num(torch.inf, torch.inf).max()
+
+
+def _partly_kept(rows: Tensor) -> Tensor:
+    return torch.cat([rows[:1], rows[2:]]) if len(rows) > 2 else rows
 
 
 def check_repeats(scores: Tensor, repeats: Sequence[Tensor], on_gpu: bool) -> None:

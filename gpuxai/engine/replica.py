@@ -15,9 +15,13 @@ def tensors_of(model: nn.Module) -> Iterator[Tensor]:
     return itertools.chain(model.parameters(), model.buffers())
 
 
+def is_sharded(model: nn.Module) -> bool:
+    return len({tensor.device for tensor in tensors_of(model)}) > 1 or len(getattr(model, "hf_device_map", ())) > 1
+
+
 def can_replicate(model: nn.Module) -> bool:
     """Scripted, compiled, wrapped and sharded modules are tied to their own tensors."""
-    return len({tensor.device for tensor in tensors_of(model)}) <= 1 and not any(
+    return not is_sharded(model) and not any(
         isinstance(module, torch.jit.ScriptModule) or "forward" in vars(module) or module._compiled_call_impl
         for module in model.modules()
     )

@@ -16,7 +16,7 @@ from gpuxai.engine.outputs import Readout, Target, column_names, resolve_targets
 from gpuxai.engine.probe import ProbedGame
 from gpuxai.engine.replica import can_replicate
 from gpuxai.engine.table import Table, check_finite
-from gpuxai.game import Masker
+from gpuxai.game import Exposed, Masker, Rows
 
 
 @dataclass(frozen=True)
@@ -35,7 +35,7 @@ def _unchanged(scores: Tensor) -> Tensor:
 class Session:
     """One group of inputs of one kind, on the model as it is now. Use it inside `Model.evaluating`."""
 
-    def __init__(self, model: Model, masker: Masker, advance: Callable[[int], Any] = lambda rows: None) -> None:
+    def __init__(self, model: Model, masker: Masker, advance: Callable[[float], Any] = lambda rows: None) -> None:
         self._model = model
         self._device = model.device(masker.device)
         self._batcher = Batcher(model.batch_size or default_batch_size(masker.shape, self._device), advance)
@@ -51,11 +51,11 @@ class Session:
         return True
 
     def _scores(self, maskers: Sequence[Masker], masks: Sequence[Tensor]) -> list[Tensor]:
-        jobs = [Job(masker, rows, _unchanged) for masker, rows in zip(maskers, masks, strict=True)]
+        jobs = [Job(masker, rows, _unchanged, averaged=False) for masker, rows in zip(maskers, masks, strict=True)]
         return self._batcher.run(self._given.runner(), jobs)
 
-    def open(self, entries: Sequence[Entry], class_names: Sequence[str] | None) -> list[ProbedGame]:
-        """Probe the inputs of a model, and settle their targets."""
+    def open(self, entries: Sequence[Entry], class_names: Sequence[str] | None, raw: bool = False) -> list[ProbedGame]:
+        """Probe the inputs of a model, and settle their targets. `raw` leaves out the softmax or other link."""
         maskers = [entry.masker for entry in entries]
         masks = [probe.probe_masks(entry.masker.n_features, entry.budget) for entry in entries]
         module = self._model.function
@@ -66,26 +66,33 @@ class Session:
                 probed = self._scores(maskers, [torch.cat([rows, rows[:1]]) for rows in masks])
         except RuntimeError as error:
             error.add_note(
-                f"gpuxai gave the model a batch of inputs of shape {list(maskers[0].shape)} on {self._device}."
+                f"gpuxai gave the model inputs of shape {list(maskers[0].shape)} on {self._device}. Set device= if the "
+                "model is elsewhere, and preprocess= if it wants another size, scaling or number of channels."
             )
             raise
         self._folds = finder.folds() if finder else {}
         repeats = [scores[-1:] for scores in probed]
-        if self._model.module is None:  # batch norm in training shows only in other company
+        if getattr(
+            self._model.module, "training", True
+        ):  # its mode is unknown, and batch norm in training shows only in other company
             again = self._scores(maskers, [rows[[0, 0]] for rows in masks])
             repeats = [torch.cat(pair) for pair in zip(repeats, again, strict=True)]
 
         names = column_names(class_names, probed[0].shape[1])
-        output = "raw" if callable(self._model.output) else self._model.output
+        output = "raw" if raw or callable(self._model.output) else self._model.output
         games = []
         for entry, rows, scores, repeated in zip(entries, masks, probed, repeats, strict=True):
             on_host = scores[:-1].cpu()
             probe.check_repeats(on_host, list(repeated.cpu()), self._device.type == "cuda")
             targets = resolve_targets(entry.target, on_host[0].double(), names)
-            game = _game(entry.masker, rows, scores[:-1], on_host, output, targets, names)
+            game = _game(entry.masker, rows, scores[:-1], on_host, output, targets, names, self._model.gives_logits)
             game.n_evals += len(repeated)
             game.exact = entry.budget >= 1 << entry.masker.n_features
             game.tunable = entry.budget >= probe.LEAST_TUNED_BUDGET or self._model.precision not in ("auto", "full")
+            if entry.masker.n_backgrounds > 1:
+                (base,) = self._batcher.run(self._given.runner(), [Job(entry.masker, rows[1:2], game.readout)])
+                game.ends = torch.cat([game.ends[:1], check_finite(base, game.readout)])
+                game.n_evals += entry.masker.n_backgrounds
             games.append(game)
         return games
 
@@ -96,6 +103,43 @@ class Session:
         targets = list(range(scores.shape[1]))
         names = ["output"] if len(targets) == 1 else [f"output {target}" for target in targets]
         return _game(masker, masks, scores, scores.cpu(), "raw", targets, names)
+
+    def differentiate(self, game: ProbedGame, channel_axis: int | None, work: Callable[[Exposed], Tensor]) -> Tensor:
+        """Hand the model, as given and with gradients, to `work`; again with half the batch if memory runs out."""
+        forward, render = self._given.runner().forward, game.masker.renderer(self._given.format)
+        masks = game.probe_masks[[0] + [1] * game.masker.n_backgrounds]
+        backgrounds = (torch.arange(len(masks), device=self._device) - 1).clamp_min(0)
+        images = render(Rows(masks.to(self._device), masks, backgrounds))
+        if not images.is_floating_point():
+            raise TypeError("Gradients need a floating-point input. Give a float image, or use 'shap'.")
+
+        def scores(batch: Tensor) -> Tensor:
+            game.n_evals += len(batch)
+            result = forward(batch.clone())  # the model may write to its input
+            if not result.requires_grad:
+                raise ValueError(
+                    "The model's scores carry no gradients. Remove any no_grad or NumPy from it, or use 'shap'."
+                )
+            return result
+
+        function = self._given.function
+        while True:
+            exposed = Exposed(
+                module=function if isinstance(function, nn.Module) else self._model.module,
+                scores=scores,
+                outputs=game.readout,
+                reduces=callable(self._model.output) or not isinstance(function, nn.Module),
+                targets=game.targets,
+                image=images[:1],
+                baselines=images[1:],
+                channel_axis=channel_axis,
+                batch_size=max(1, self._batcher.size // 2),  # a backward pass keeps every activation
+            )
+            try:
+                with torch.enable_grad():
+                    return work(exposed).detach()
+            except (RuntimeError, MemoryError) as error:
+                self._batcher.halve(self._batcher.size, error)
 
     def tables(self, games: Sequence[ProbedGame], tolerance: float | None) -> Iterator[Table]:
         """Seat each game at the fastest variant of the model that its own probe allows.
@@ -136,7 +180,9 @@ class Session:
             game.n_evals += len(game.probe_masks)
         try:
             variant = self._model.variant(self._device, tuning, self._folds)
-            outputs = self._batcher.run(variant.runner(), [Job(g.masker, g.probe_masks, g.readout) for g in games])
+            outputs = self._batcher.run(
+                variant.runner(), [Job(g.masker, g.probe_masks, g.readout, averaged=False) for g in games]
+            )
         except Exception:  # it ran as given a moment ago, so whatever failed is this tuning's fault
             return None, [torch.inf] * len(games)
         errors = [probe.error_share(fast, game.probe_outputs) for fast, game in zip(outputs, games, strict=True)]
@@ -155,8 +201,9 @@ def _game(
     output: str,
     targets: list[int],
     names: Sequence[str],
+    gives_logits: bool = False,
 ) -> ProbedGame:
-    readout = Readout.choose(output, torch.tensor(targets, device=scores.device), on_host)
+    readout = Readout.choose(output, torch.tensor(targets, device=scores.device), on_host, gives_logits)
     best = on_host[0].double().argmax()[None]
     return ProbedGame(
         masker=masker,
@@ -165,7 +212,8 @@ def _game(
         target_names=[names[target] for target in targets],
         predicted=(int(best), names[int(best)], float(replace(readout, targets=best)(on_host[:1]))),
         probe_masks=masks,
-        probe_outputs=check_finite(readout(scores), readout),
+        probe_outputs=(outputs := check_finite(readout(scores), readout)),
+        ends=outputs[:2],
         probe_scores=scores,
         n_evals=len(masks),
     )

@@ -36,7 +36,7 @@ class Table:
         busy = {index: job for index, job in jobs.items() if len(job.masks)}
         outputs = dict(zip(busy, self.batcher.run(runner, list(busy.values())), strict=True))
         for index, job in jobs.items():
-            self.games[index].n_evals += len(job.masks)
+            self.games[index].n_evals += len(job.masks) * job.masker.n_backgrounds
             if index not in outputs:
                 outputs[index] = job.reduce(self.games[index].probe_scores[:0])
         return outputs

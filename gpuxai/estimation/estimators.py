@@ -1,8 +1,10 @@
 """From played masks to attributions, by plain regression or through the surrogate."""
 
+import contextlib
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
+import torch
 from torch import Tensor
 
 from gpuxai.estimation import surrogate
@@ -57,8 +59,9 @@ def _attribute(law: Law, played: Sequence[Played], refine: bool, select: Select 
     refined = None
     if refine:
         logits = pad([one.columns[:, one.n_targets :] for one in played])
-        refined = surrogate.refine(law, games, [len(one.columns) for one in played], regression, fit, outputs, logits)
-        fit = refined.fit
+        with contextlib.suppress(torch.OutOfMemoryError):  # the calls are made, and must not be lost
+            refined = surrogate.refine(law, games, [len(o.columns) for o in played], regression, fit, outputs, logits)
+            fit = refined.fit
     if select is not None:
         fit = _narrow(regression, fit, games, select)
 
@@ -71,7 +74,9 @@ def _attribute(law: Law, played: Sequence[Played], refine: bool, select: Select 
         own = values[index, targets, features]
         # Rounded weights shift every output the same way, which the residuals cannot show.
         rounding = one.game.precision_error**2 * own.square().mean(1, keepdim=True) * (own != 0)
-        fallback = refined.fallback(index, constant[index, targets]) if refined else None
+        fallback = (
+            refined.fallback(index, constant[index, targets]) if refined else "memory ran out" if refine else None
+        )
         results.append(
             Attribution(
                 values=own.clone(),

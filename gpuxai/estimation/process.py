@@ -120,13 +120,17 @@ class _Kernel:
         return covariance
 
 
-def _invert(matrix: Tensor) -> tuple[Tensor, Tensor]:
-    """The inverse of a covariance, and whether it had one, `[G]`. The argument is used as scratch space."""
+def _invert(matrix: Tensor, columns: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """A covariance's inverse, that times `columns`, and whether it had one, `[G]`. `matrix` is overwritten."""
     factor, info = torch.linalg.cholesky_ex(matrix)
+    # By substitution: in float32, a product with the inverse is off by more than the error bars of an easy game.
+    solved = torch.linalg.solve_triangular(
+        factor.mT, torch.linalg.solve_triangular(factor, columns, upper=False), upper=True
+    )
     root = matrix.zero_()
     root.diagonal(dim1=1, dim2=2).fill_(1)
     torch.linalg.solve_triangular(factor, root, upper=False, out=root)
-    return torch.bmm(root.mT, root, out=factor.mT), info == 0
+    return torch.bmm(root.mT, root, out=factor.mT), solved, info == 0
 
 
 def _centre(columns: Tensor, rows: Tensor) -> tuple[Tensor, Tensor]:
@@ -141,7 +145,7 @@ def _hint(data: Data, guides: Tensor) -> Tensor:
     weighted = (design * (data.rows / data.noise)[:, :, None]).mT
     gram = weighted @ design
     gram.diagonal(dim1=1, dim2=2).add_(3)
-    size = (_invert(gram)[0] @ (weighted @ guides))[:, :-1].norm(dim=2)
+    size = _invert(gram, weighted @ guides)[1][:, :-1].norm(dim=2)
     return torch.log(size + 0.3 * size.sum(1, keepdim=True) / data.features.sum(1, keepdim=True) + 1e-9)
 
 
@@ -160,8 +164,8 @@ def _learn(data: Data, guides: Tensor, hint: Tensor) -> Tensor:
         with torch.enable_grad():
             trial = parameters.clone().requires_grad_()
             covariance = _Kernel(trial, hint, data, points).with_noise(points, data.noise.gather(1, chosen), rows)
-        inverse, _ = _invert(covariance.detach())
-        solved = inverse @ (guides.take_along_dim(chosen[:, :, None], 1) * rows[:, :, None])
+        observed = guides.take_along_dim(chosen[:, :, None], 1) * rows[:, :, None]
+        inverse, solved, _ = _invert(covariance.detach(), observed)
         # The likelihood's gradient in the covariance has a closed form, which spares autograd the factorisation.
         slope = 0.5 * (inverse - solved @ solved.mT) * rows[:, :, None]
         gradient = torch.autograd.grad(covariance, trial, slope)[0].nan_to_num(0, 0, 0) + prior * parameters
@@ -188,11 +192,11 @@ class Process:
         hint = _hint(data, guides)
         points = _Points.of(data.masks, data)
         self._kernel = _Kernel(_learn(data, guides, hint), hint, data, points)
-        inverse, self.sound = _invert(self._kernel.with_noise(points, data.noise, data.rows))
 
         centred, mean = _centre(columns, data.rows)
         self._unit = centred.abs().amax(1, keepdim=True).clamp_min(1e-300)  # outputs may be far outside float32
-        self._weights = inverse @ (centred / self._unit).to(inverse.dtype)
+        covariance = self._kernel.with_noise(points, data.noise, data.rows)
+        inverse, self._weights, self.sound = _invert(covariance, (centred / self._unit).to(covariance.dtype))
         self._mean = mean + self._weights.sum(1, keepdim=True) * self._unit
 
         # Leaving a pair out solves with its 2 by 2 block of the inverse.

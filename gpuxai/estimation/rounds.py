@@ -4,6 +4,7 @@ import math
 from dataclasses import replace
 
 import torch
+from torch import Tensor
 
 from gpuxai.estimation.estimators import Played, Select, attribute, wants_surrogate
 from gpuxai.estimation.sampling import Law, draw, safe_budget
@@ -37,8 +38,12 @@ def estimate(
             del spend[index]
             if tolerance is None or result.stop == "enumerated":
                 continue
-            # A constant sample shows no error, yet a rare mask may still change the output.
-            error = math.inf if result.constant.all() else float(relative_error(result.values, result.stderr).max())
+            blind = _misses_the_action(outputs[index][:, : len(result.values)])
+            error = (
+                math.inf
+                if result.stderr is None or blind
+                else float(relative_error(result.values, result.stderr).max())
+            )
             if error <= tolerance:
                 results[index] = replace(result, stop="tolerance")
             elif spent < effort.budgets[index]:
@@ -46,3 +51,9 @@ def estimate(
                 growth = min(3.0, max(1.3, 1.1 * min(error / tolerance, 3.0) ** 2))
                 spend[index] = min(effort.budgets[index], math.ceil(spent * growth))
     return [results[index] for index in range(len(games))]
+
+
+def _misses_the_action(outputs: Tensor) -> bool:
+    """Whether the sampled masks barely moved an output, beside its two ends. Error bars cannot show what none met."""
+    sampled = outputs[2:].amax(0) - outputs[2:].amin(0)
+    return bool((sampled < 0.01 * (outputs[0] - outputs[1]).abs()).any() or not sampled.any())

@@ -18,7 +18,7 @@ from gpuxai.game import Game
 MOST_ROWS = 2048  # the factorisation is cubic in these; later rows still correct the result
 MOST_FREE_MASKS = 1 << 18
 _FREE_SEED = 1 << 40
-_BLOCK_ELEMENTS = {"cpu": 1 << 18, "cuda": 1 << 25}
+_BLOCK_ELEMENTS = {"cpu": 1 << 18, "cuda": 1 << 23}
 _COVARIANCE_ELEMENTS = {"cpu": 1 << 22, "cuda": 1 << 24}
 
 

@@ -6,6 +6,8 @@ import multiprocessing
 import os
 import pickle
 import sys
+import threading
+import time
 import warnings
 from collections.abc import Callable, Generator, Iterable, Iterator
 from typing import Any, TypeVar
@@ -65,6 +67,18 @@ def _attempt(prepare: Callable[[In], Out], ticket: In) -> Out | Exception:
         return error
 
 
+def _follow_parent(worker: int) -> None:
+    """A worker whose parent was killed would block for ever on a full pipe."""
+    parent = os.getppid()
+
+    def watch() -> None:
+        while os.getppid() == parent:
+            time.sleep(0.2)
+        os._exit(1)
+
+    threading.Thread(target=watch, daemon=True).start()
+
+
 def _unchanged(packed: Any) -> Any:
     return packed
 
@@ -83,36 +97,46 @@ def prepare_ahead(
             failed.append(error)
 
     def send() -> Iterator[bytes | None]:
-        for ticket in until_error():
+        for ticket in remaining:
             # Either way the input is read now, as the caller may reuse its buffer for the next.
             packed = _pack(ticket)
             waiting.append(_attempt(prepare, ticket) if packed is None else packed)
             yield packed
 
-    if not workers:
-        yield from (_attempt(prepare, ticket) for ticket in until_error())
-    else:
-        # A sampler runs in the main process and may yield anything, which lets any iterable feed the workers.
-        with warnings.catch_warnings(action="ignore"):  # it counts cores, and frowns on forking beside threads
-            loader = iter(
-                DataLoader(
-                    _Preparer(prepare),
-                    batch_size=None,
-                    sampler=send(),
-                    num_workers=workers,
-                    collate_fn=_unchanged,
-                    prefetch_factor=max(2, 16 // workers),
-                    generator=torch.Generator(),  # or it would draw from the global one
-                    multiprocessing_context="fork" if sys.platform == "linux" else None,
-                )
-            )
+    def receive(answer: bytes | None) -> Out | Exception:
+        sent = waiting.popleft()
+        if not isinstance(sent, bytes):
+            return sent
+        prepared: Out | Exception = _attempt(prepare, pickle.loads(sent)) if answer is None else pickle.loads(answer)
+        return prepared
+
+    remaining = until_error()
+    if workers:
+        loader = _start(prepare, send(), workers)
         try:
-            for answer in loader:
-                sent = waiting.popleft()
-                if not isinstance(sent, bytes):
-                    yield sent
-                else:
-                    yield _attempt(prepare, pickle.loads(sent)) if answer is None else pickle.loads(answer)
+            yield from map(receive, loader)
+        except RuntimeError as error:
+            warnings.warn(f"A worker died ({error}), so inputs are now prepared without workers.", stacklevel=2)
         finally:
             del loader  # stops the workers now, even while a traceback holds this frame
+    while waiting:
+        yield receive(None)
+    yield from (_attempt(prepare, ticket) for ticket in remaining)
     yield from failed
+
+
+def _start(prepare: Callable[[Any], Any], packed: Iterable[bytes | None], workers: int) -> Iterator[bytes | None]:
+    """A sampler runs in the main process and may yield anything, which lets any iterable feed the workers."""
+    with warnings.catch_warnings(action="ignore"):  # it counts cores, and frowns on forking beside threads
+        loader = DataLoader(
+            _Preparer(prepare),
+            batch_size=None,
+            sampler=packed,
+            num_workers=workers,
+            collate_fn=_unchanged,
+            worker_init_fn=_follow_parent,
+            prefetch_factor=max(2, 16 // workers),
+            generator=torch.Generator(),  # or it would draw from the global one
+            multiprocessing_context="fork" if sys.platform == "linux" else None,
+        )
+        return iter(loader)

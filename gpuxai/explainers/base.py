@@ -5,9 +5,11 @@ import json
 import math
 from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from contextlib import closing
+from dataclasses import replace
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from gpuxai.engine.batches import default_batch_size
 from gpuxai.engine.model import Model
@@ -19,7 +21,7 @@ from gpuxai.explainers.progress import progress_bar
 from gpuxai.explainers.request import Request
 from gpuxai.explainers.sources import Source, Ticket
 from gpuxai.explanation import Explanation
-from gpuxai.game import Masker
+from gpuxai.game import GradientMethod, Masker
 
 ClassNames = Sequence[str] | Mapping[int, str]
 
@@ -28,11 +30,6 @@ class Explainer:
     def __init__(self, model: Model, class_names: ClassNames | None) -> None:
         self._model = model
         self.class_names = None if class_names is None else _as_names(class_names)
-
-    @property
-    def model(self) -> Callable[..., Any]:
-        """The model, as it was given."""
-        return self._model.function
 
     @property
     def output(self) -> str:
@@ -47,19 +44,34 @@ class Explainer:
         return [masker]
 
     def _explain_group(
-        self, items: Sequence[Item], request: Request, advance: Callable[[int], Any] = lambda rows: None
+        self, items: Sequence[Item], request: Request, advance: Callable[[float], Any] = lambda rows: None
     ) -> list[Explanation]:
         """Explain inputs of one kind together, on the model as it is now."""
         with self._model.evaluating(self._model.device(items[0].masker.device)):
             session = Session(self._model, items[0].masker, advance)
-            return explain_games(session, self._open(session, items), items, request, self.output)
+            raw = isinstance(request.method, GradientMethod) and request.method.needs_raw_scores
+            games = self._open(session, items, raw)
+            items = [replace(item, masker=game.masker) for item, game in zip(items, games, strict=True)]
+            output = "raw" if raw and not callable(self._model.output) else self.output
+            return explain_games(session, games, items, request, output)
 
-    def _open(self, session: Session, items: Sequence[Item]) -> list[ProbedGame]:
+    def _play(self, items: Sequence[Item], masks: Sequence[Tensor]) -> list[Tensor]:
+        """The targets' outputs `[M, T]` on given masks of inputs of one kind."""
+        with self._model.evaluating(self._model.device(items[0].masker.device)):
+            session = Session(self._model, items[0].masker)
+            games = self._open(session, items)
+            masks_of, outputs = dict(zip(map(id, games), masks, strict=True)), {}
+            for table in session.tables(games, None):
+                played = table.play({place: masks_of[id(game)] for place, game in enumerate(table.games)})
+                outputs.update({id(game): played[place].cpu() for place, game in enumerate(table.games)})
+            return [outputs[id(game)] for game in games]
+
+    def _open(self, session: Session, items: Sequence[Item], raw: bool = False) -> list[ProbedGame]:
         forms = [self._alternatives(item.masker) for item in items]
         last = len(forms[0]) - 1
         choice = next((place for place in range(last) if session.accepts(forms[0][place])), last)
         entries = [Entry(form[choice], item.target, item.budget) for item, form in zip(items, forms, strict=True)]
-        games = session.open(entries, self.class_names)
+        games = session.open(entries, self.class_names, raw)
         games[0].n_evals += min(choice + 1, last)
         return games
 

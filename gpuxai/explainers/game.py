@@ -36,7 +36,7 @@ def explain_game(
     """
     request = Request.of(method, budget, tolerance, seed)
     masker = PlainMasker(whole_number("n_features", n_features, 1))
-    budget = request.budget_for(masker.n_features)
+    budget = request.budget_for(masker)
     names = [f"feature {index}" for index in range(n_features)] if feature_names is None else feature_names
     if len(names) != n_features:
         raise ValueError(f"There are {len(names)} feature_names for {n_features} features. Give one name for each.")

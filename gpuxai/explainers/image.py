@@ -20,13 +20,15 @@ from gpuxai.explainers.progress import progress_bar
 from gpuxai.explainers.request import MAX_FEATURES, Request
 from gpuxai.explainers.sources import Source, Ticket
 from gpuxai.explanation import Explanation
-from gpuxai.game import Masker, Method
-from gpuxai.maskers.fills import Fill, check_fill, describe_fill
+from gpuxai.game import GradientMethod, GridMethod, Masker, Method
+from gpuxai.maskers.blended import PROPERTIES
+from gpuxai.maskers.fills import Fill, check_fill
 from gpuxai.maskers.image import ImageMasker
 from gpuxai.maskers.layout import LAYOUTS
 from gpuxai.maskers.preprocess import Preprocessor
 from gpuxai.maskers.reader import ImageReader
 from gpuxai.maskers.segments import Segmenter, check_segmenter
+from gpuxai.maskers.tokens import TokenDropper
 
 
 class ImageExplainer(Explainer):
@@ -39,7 +41,8 @@ class ImageExplainer(Explainer):
         segments: "slic", "quickshift", "felzenszwalb", "grid", or a function from an `[H, W, C]` array with
             values from 0 to 1 to an integer map.
         n_segments: about how many regions to make.
-        fill: what hides a region: "mean", "segment_mean", "blur", a colour, or a tensor like the model's input.
+        fill: what hides a region: "mean", "segment_mean", "blur", "inpaint", a colour, a tensor like the model's
+            input, a list of images to average over, or "drop" to remove a vision transformer's patch tokens.
         output: what to explain: "raw", "probability", "softmax", "sigmoid", "log_odds", or a function of what
             the model returns.
         class_names: a name for each output.
@@ -48,6 +51,8 @@ class ImageExplainer(Explainer):
         batch_size: rows per forward pass. It is halved when memory runs out.
         compile: run the model through `torch.compile`, at one batch shape.
         layout: "channels_first" or "channels_last", for arrays whose shape does not tell.
+        properties: "colour", "sharpness" or both: properties of the whole image, as features beside its regions.
+        volume: the inputs are 3-D volumes, `[C, Z, H, W]`.
     """
 
     def __init__(
@@ -65,9 +70,27 @@ class ImageExplainer(Explainer):
         batch_size: int | None = None,
         compile: bool = False,
         layout: str | None = None,
+        properties: Sequence[str] = (),
+        volume: bool = False,
     ) -> None:
+        properties = tuple(dict.fromkeys([properties] if isinstance(properties, str) else properties))
+        for name in properties:
+            one_of("Each of properties", name, PROPERTIES)
+        dropper = TokenDropper(model) if isinstance(fill, str) and fill == "drop" else None
+        if dropper is not None and (compile or properties or volume):
+            raise ValueError(
+                "fill='drop' works without compile, properties and volume. Leave those out, or use another fill."
+            )
+        self._given = model
         super().__init__(
-            Model(model, output=output, device=device, precision=precision, batch_size=batch_size, compile=compile),
+            Model(
+                dropper or model,
+                output=output,
+                device=device,
+                precision=precision,
+                batch_size=batch_size,
+                compile=compile,
+            ),
             class_names,
         )
         check_segmenter(segments)
@@ -76,17 +99,31 @@ class ImageExplainer(Explainer):
             one_of("layout", layout, LAYOUTS)
         parts = () if self._model.module is None else self._model.module.modules()
         channels = next((part.in_channels for part in parts if isinstance(part, nn.Conv2d)), None)
+        mode = "L" if channels == 1 else "RGB"
         self._reader = ImageReader(
-            preprocessor=None if preprocess is None else Preprocessor(preprocess, layout),
+            preprocessor=None if preprocess is None else Preprocessor(preprocess, layout, mode),
             segmenter=segments,
             n_segments=whole_number("n_segments", n_segments, 1, MAX_FEATURES),
             fill=fill,
             layout=layout,
             needs_floats=self._model.dtype is not None,
-            mode="L" if channels == 1 else "RGB",
+            mode=mode,
+            volume=volume,
+            properties=properties,
+            patch=None if dropper is None else dropper.patch,
         )
         segmenter = segments if isinstance(segments, str) else getattr(segments, "__name__", type(segments).__name__)
-        self._masking = {"segments": segmenter, "n_segments": self._reader.n_segments, "fill": describe_fill(fill)}
+        self._masking = {
+            "segments": segmenter,
+            "n_segments": self._reader.n_segments,
+            "fill": self._reader.describe_fill(),
+            "properties": list(properties),
+        }
+
+    @property
+    def model(self) -> Callable[..., Any]:
+        """The model, as it was given."""
+        return self._given
 
     @classmethod
     def from_pretrained(cls, name: str | os.PathLike[str], **options: Any) -> Self:
@@ -99,14 +136,20 @@ class ImageExplainer(Explainer):
             options: the constructor's. `device` is CUDA where there is one.
         """
         device = best_device(options.pop("device", None))
-        cls(nn.Identity(), **options)  # report a bad option before a long download
+        cls(
+            nn.Identity(), **{key: value for key, value in options.items() if key != "fill"}
+        )  # report a bad option before a long download
         loaded = load_pretrained(os.fspath(name))
-        # These models return logits, which need not be guessed from their range.
-        output = options.pop("output", "probability")
-        if output == "probability":
-            output = "sigmoid" if loaded.task == "multi_label" else "raw" if loaded.task == "regression" else "softmax"
-        defaults = {"preprocess": loaded.preprocess, "class_names": loaded.class_names, "output": output}
-        return cls(loaded.model.eval().to(device), **(defaults | options))
+        output = options.pop("output", "raw" if loaded.task == "regression" else "probability")
+        output = "sigmoid" if loaded.task == "multi_label" and output == "probability" else output
+        defaults: dict[str, Any] = {
+            "preprocess": loaded.preprocess,
+            "class_names": loaded.class_names,
+            "output": output,
+        }
+        explainer = cls(loaded.model.eval().to(device), **(defaults | options))
+        explainer._model.gives_logits = True
+        return explainer
 
     def explain(
         self,
@@ -125,9 +168,10 @@ class ImageExplainer(Explainer):
 
         Args:
             image: a path, PIL image, array or tensor.
-            method: "shap", "lime", or options such as `gpuxai.Lime(top_k=5)`.
+            method: "shap", "lime", "banzhaf", "partition", "occlusion", "rise", "integrated_gradients", "gradcam",
+                "lrp", or options such as `gpuxai.Lime(top_k=5)`.
             target: a class index or name, or a list of them; by default the predicted class.
-            budget: masks to evaluate; by default 20 per feature, and at least 512.
+            budget: masks to evaluate; for SHAP and LIME, by default 20 per feature and at least 512.
             tolerance: stop before the budget is spent, once ‖stderr‖ / ‖values‖ is under this.
             seed: chooses the masks.
             segments: this image's own map of integer ids, at the size of the model's input.
@@ -162,10 +206,11 @@ class ImageExplainer(Explainer):
             workers: processes that decode and segment ahead of the model; by default, what the cores allow.
         """
         shape = tuple(getattr(images, "shape", ()))
+        shape = shape[1:] if self._reader.volume else shape
         if isinstance(images, Tensor | np.ndarray) and len(shape) in (2, 3) and (len(shape) == 2 or min(shape) <= 4):
             raise ValueError(f"Shape {list(shape)} looks like one image. Use explain, or give a batch [N, C, H, W].")
         request = Request.of(method, budget, tolerance, seed)
-        source = Source(images, targets, segments)
+        source = Source(images, targets, segments, 5 if self._reader.volume else 4, shareable=bool(workers))
         workers = None if workers is None else whole_number("workers", workers, 0)
         return self._explain_many(source, self._preparer(source, preprocessed, request), request, workers, progress)
 
@@ -176,20 +221,37 @@ class ImageExplainer(Explainer):
         return self._prepare(*source.fetch(ticket), ticket.segments, preprocessed, request)
 
     def _prepare(self, image: Any, target: Target, segments: Any, preprocessed: bool, request: Request) -> Item:
-        masker, picture, ids = self._reader.read(image, segments, preprocessed)
+        method, reader = request.method, self._reader
+        if isinstance(method, GradientMethod | GridMethod) and reader.properties:
+            raise ValueError(
+                f"The method {method.name!r} has no place for properties. Use 'shap', 'lime' or 'partition'."
+            )
+        if isinstance(method, GradientMethod) and reader.patch:
+            raise ValueError(f"The method {method.name!r} hides nothing, so it cannot drop tokens. Use another fill.")
+        item = self._item(
+            image, target, segments, preprocessed, method.cells if isinstance(method, GridMethod) else None
+        )
+        return replace(item, budget=request.budget_for(item.masker))
+
+    def _item(self, image: Any, target: Target, segments: Any, preprocessed: bool, cells: int | None = None) -> Item:
+        reading = self._reader.read(image, segments, preprocessed, cells)
+        origin = "given" if segments is not None else "grid" if cells else self._masking["segments"]
         return Item(
-            masker=masker,
-            budget=request.budget_for(masker.n_features),
-            feature_names=tuple(map(str, ids)),
+            masker=reading.masker,
+            budget=2,
+            feature_names=reading.feature_names,
             target=target.tolist() if isinstance(target, Tensor | np.ndarray) else target,
-            masking=self._masking if segments is None else self._masking | {"segments": "given"},
-            input=picture,
-            segments=masker.segments,
+            masking=self._masking | {"segments": origin},
+            input=reading.picture,
+            segments=reading.masker.segments,
         )
 
     def _alternatives(self, masker: Masker) -> Sequence[Masker]:
-        if not isinstance(masker, ImageMasker) or masker.axes == "CHW":
+        if not isinstance(masker, ImageMasker):
             return [masker]
         # A convolution takes a batch [N, H, W] for one image of N channels, so there the plane goes first.
-        first = replace(masker, axes="CHW")
-        return [first, masker] if masker.axes == "HW" else [masker, first]
+        orders = {"first": ["first"], "none": ["first", "none"], "last": ["last", "first"]}[masker.axes]
+        forms = [replace(masker, axes=axes) for axes in orders]
+        if masker.planes.dtype == torch.float64 and self._model.dtype is None:  # NumPy's default, but few models'
+            forms += [replace(form, planes=form.planes.float()) for form in forms]
+        return forms

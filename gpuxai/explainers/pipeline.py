@@ -13,7 +13,7 @@ from gpuxai.engine.probe import ProbedGame
 from gpuxai.engine.session import Session
 from gpuxai.explainers.request import Request
 from gpuxai.explanation import Explanation, Predicted, Record
-from gpuxai.game import Attribution, Effort, Masker
+from gpuxai.game import Attribution, Effort, GradientMethod, Masker, MaskMethod
 
 
 @dataclass(frozen=True)
@@ -32,13 +32,34 @@ class Item:
 def explain_games(
     session: Session, games: Sequence[ProbedGame], items: Sequence[Item], request: Request, output: str
 ) -> list[Explanation]:
+    method, found = request.method, {}
     item_of = {id(game): item for game, item in zip(games, items, strict=True)}
-    found: dict[int, Attribution] = {}
-    for table in session.tables(games, request.tolerance):
-        effort = Effort([item_of[id(game)].budget for game in table.games], request.tolerance, request.seed)
-        found.update(zip(map(id, table.games), request.method.attribute(table, effort), strict=True))
-        del table  # with its copy of the weights, before the next one is made
+    if isinstance(method, GradientMethod):
+        found = {id(game): _by_gradients(session, game, item_of[id(game)], method) for game in games}
+    elif isinstance(method, MaskMethod):
+        for table in session.tables(games, request.tolerance):
+            effort = Effort([item_of[id(game)].budget for game in table.games], request.tolerance, request.seed)
+            found.update(zip(map(id, table.games), method.attribute(table, effort), strict=True))
+            del table  # with its copy of the weights, before the next one is made
     return [_assemble(game, item_of[id(game)], found[id(game)], request, output) for game in games]
+
+
+def _by_gradients(session: Session, game: ProbedGame, item: Item, method: GradientMethod) -> Attribution:
+    if item.segments is None:
+        raise ValueError(f"The method {method.name!r} works on the pixels of an image. Use 'shap' or 'lime' here.")
+    axis = getattr(item.masker, "channel_axis", None)
+    pixels = session.differentiate(game, axis, lambda exposed: method.pixels(exposed, item.budget))
+    pixels = pixels.to("cpu", torch.float64)
+    if not pixels.isfinite().all():
+        raise ValueError("The model's gradients hold NaN or infinity. Use a method that only hides, such as 'shap'.")
+    return Attribution(
+        values=pixels.new_zeros(len(pixels), game.n_features).index_add_(1, item.segments.flatten(), pixels.flatten(1)),
+        base=game.ends[1].cpu(),
+        constant=torch.zeros(len(pixels), dtype=torch.bool),
+        estimator="gradients",
+        stop="budget",
+        pixel_values=pixels,
+    )
 
 
 def _assemble(game: ProbedGame, item: Item, found: Attribution, request: Request, output: str) -> Explanation:
@@ -53,7 +74,7 @@ def _assemble(game: ProbedGame, item: Item, found: Attribution, request: Request
     dtype = torch.float32 if scores.is_floating_point() and scores.itemsize < 8 else torch.float64
     return Explanation(
         values=found.values.to(dtype),
-        stderr=found.stderr.to(dtype),
+        stderr=None if found.stderr is None else found.stderr.to(dtype),
         prediction=game.ends[0].to("cpu", dtype, copy=True),
         base=found.base.to(dtype),
         targets=tuple(game.targets),
@@ -61,7 +82,7 @@ def _assemble(game: ProbedGame, item: Item, found: Attribution, request: Request
         feature_names=item.feature_names,
         output=output,
         predicted=Predicted(*game.predicted),
-        fidelity=None if found.constant.all() else found.fidelity.to(dtype),
+        fidelity=None if found.fidelity is None or found.constant.all() else found.fidelity.to(dtype),
         n_evals=game.n_evals,
         record=Record(
             method=request.method.name,
@@ -78,4 +99,5 @@ def _assemble(game: ProbedGame, item: Item, found: Attribution, request: Request
         ),
         input=item.input,
         segments=item.segments,
+        pixel_values=None if found.pixel_values is None else found.pixel_values.to(dtype),
     )

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from gpuxai.checks import number_above, whole_number
-from gpuxai.game import Method
+from gpuxai.game import Features, Method
 from gpuxai.methods import resolve
 
 MAX_FEATURES = 10_000
@@ -20,19 +20,23 @@ class Request:
 
     @staticmethod
     def of(method: str | Method, budget: int | None, tolerance: float | None, seed: int) -> "Request":
+        method = resolve(method)
+        if tolerance is not None and not method.stops_early:
+            raise ValueError(f"The method {method.name!r} cannot work to a tolerance. Give it a budget instead.")
         return Request(
-            resolve(method),
+            method,
             None if budget is None else whole_number("budget", budget, 1),
             None if tolerance is None else number_above("tolerance", tolerance, 0),
             whole_number("seed", seed, 0),
         )
 
-    def budget_for(self, n_features: int) -> int:
-        """The masks to spend on an input: never more than there are."""
+    def budget_for(self, features: Features) -> int:
+        """The masks to spend on an input: never more than the method can use."""
+        n_features = features.n_features
         if n_features > MAX_FEATURES:
             raise ValueError(f"There are {n_features:,} features, and the limit is {MAX_FEATURES:,}. Group them first.")
-        budget = min(self.budget or max(512, 20 * n_features), 1 << n_features)
-        least = min(1 << n_features, 2 * n_features + 2)
+        least, default, useful = self.method.budgets(features)
+        budget = min(self.budget or default, useful)
         if budget < least:
             raise ValueError(
                 f"A budget of {budget} is too small for {n_features} features: the least is {least}. "

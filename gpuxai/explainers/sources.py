@@ -2,12 +2,12 @@
 
 import itertools
 import os
-from collections.abc import Iterable, Iterator, Mapping, Sequence, Sized
+from collections.abc import Iterable, Iterator, Mapping, Set, Sized
 from dataclasses import dataclass
 from numbers import Integral
 from typing import Any
 
-from torch.utils.data import DataLoader, Dataset, IterableDataset, default_collate
+from torch.utils.data import DataLoader, Dataset, IterableDataset, Subset, default_collate
 
 _INPUT_KEYS = ("image", "img", "pixel_values", "input")
 _LABEL_KEYS = ("label", "labels", "target")
@@ -18,32 +18,49 @@ _MISSING = object()
 class Ticket:
     """What is needed to fetch one input, in any process."""
 
-    entry: Any  # the input, with or without its label; or its index in a Dataset
+    entry: Any  # an (input, label) pair, or an index in a Dataset
     target: Any
     segments: Any
 
 
 class Source:
-    def __init__(self, inputs: Any, targets: Any, segments: Iterable[Any] | None) -> None:
-        # A Dataset is indexed by whoever prepares the input, so that its decoding happens in the workers.
-        self._indexed = isinstance(inputs, Dataset) and not isinstance(inputs, IterableDataset)
-        if isinstance(inputs, str | os.PathLike | Mapping) or not (isinstance(inputs, Iterable) or self._indexed):
+    """`batch_ndim` is the axes of a batch of inputs. `shareable` says that workers may read a Dataset themselves."""
+
+    def __init__(
+        self, inputs: Any, targets: Any, segments: Iterable[Any] | None, batch_ndim: int = 4, shareable: bool = False
+    ) -> None:
+        indexable = isinstance(inputs, Dataset) or (not isinstance(inputs, Iterable) and hasattr(inputs, "__getitem__"))
+        self._is_dataset = indexable and isinstance(inputs, Sized) and not isinstance(inputs, IterableDataset)
+        one_thing = isinstance(inputs, str | os.PathLike | Mapping) or hasattr(inputs, "columns")
+        if one_thing or not (isinstance(inputs, Iterable) or self._is_dataset):
             raise TypeError(
-                f"explain_many takes an iterable, Dataset or DataLoader, not a {type(inputs).__name__}. "
+                f"explain_many takes an iterable, Dataset or DataLoader of inputs, not a {type(inputs).__name__}. "
                 "Use explain for one input, or gpuxai.run for a folder."
             )
-        self._inputs = inputs
-        self._batched = isinstance(inputs, DataLoader) and inputs.batch_sampler is not None
+        self._inputs, self._batch_ndim = inputs, batch_ndim
+        # A Dataset may hold an open file, whose position forked workers would share and so read each other's bytes.
+        self._by_index = self._is_dataset and (shareable or _opens_its_own_files(inputs))
         self._by_label = isinstance(targets, str) and targets == "label"
-        shared = targets is None or isinstance(targets, str | Integral) or getattr(targets, "ndim", 1) == 0
-        self._columns = {
-            "targets": itertools.repeat(targets) if shared else targets,
-            "segments": itertools.repeat(None) if segments is None else segments,
-        }
         self.length = _length(inputs)
+        if targets is None or isinstance(targets, str | Integral) or getattr(targets, "ndim", 1) == 0:
+            targets = itertools.repeat(targets)
+        self._columns = {"targets": targets, "segments": itertools.repeat(None) if segments is None else segments}
         for name, column in self._columns.items():
-            if self.length is not None and isinstance(column, Sized) and len(column) != self.length:
-                raise ValueError(f"There are {len(column)} {name} for {self.length} inputs. Give one entry for each.")
+            self._check_column(name, column)
+
+    def _check_column(self, name: str, column: Any) -> None:
+        if isinstance(column, Mapping | Set) or not isinstance(column, Iterable):
+            raise TypeError(
+                f"{name} must be in the order of the inputs, such as a list; not a {type(column).__name__}."
+            )
+        loader = self._inputs
+        shuffled = isinstance(loader, DataLoader) and "Random" in type(loader.sampler).__name__
+        if shuffled and not isinstance(column, itertools.repeat):
+            raise ValueError(
+                f"The DataLoader shuffles, so {name} would not match. Turn that off, or use targets='label'."
+            )
+        if self.length is not None and isinstance(column, Sized) and len(column) != self.length:
+            raise ValueError(f"There are {len(column)} {name} for {self.length} inputs. Give one entry for each.")
 
     def __iter__(self) -> Iterator[Ticket]:
         columns = {name: iter(column) for name, column in self._columns.items()}
@@ -54,43 +71,70 @@ class Source:
             yield Ticket(entry, row["targets"], row["segments"])
 
     def _entries(self) -> Iterator[Any]:
-        if self._indexed:
-            yield from range(len(self._inputs))
-        elif not self._batched:
-            yield from self._inputs
-        else:
-            for batch in self._inputs:
-                yield from self._unbatch(batch)
+        if self._is_dataset:
+            indices = range(len(self._inputs))
+            yield from indices if self._by_index else (_split(self._inputs[index]) for index in indices)
+            return
+        batched = isinstance(self._inputs, DataLoader) and self._inputs.batch_sampler is not None
+        for entry in self._inputs:
+            if batched and self._holds_entries(entry):
+                yield from map(_split, entry)
+                continue
+            inputs, labels = _split(entry)
+            if batched or getattr(inputs, "ndim", 0) == self._batch_ndim:
+                yield from zip(
+                    inputs, labels if self._by_label and labels is not None else itertools.repeat(None), strict=False
+                )
+            elif (
+                _is_input(labels)
+                and type(labels) is type(inputs)
+                and getattr(labels, "ndim", 0) == getattr(inputs, "ndim", 0)
+            ):
+                raise ValueError(
+                    "An entry holds several inputs where (input, label) was expected. Give the inputs one by one, "
+                    "or pass the DataLoader itself, unwrapped."
+                )
+            else:
+                yield inputs, labels
 
-    def _unbatch(self, batch: Any) -> Iterable[Any]:
-        """Batches are columns, as the default collation makes them, or lists of entries, as `collate_fn=list` does."""
-        if (
-            isinstance(batch, list | tuple)
-            and self._inputs.collate_fn is not default_collate
-            and not _is_columns(batch)
-        ):
-            return batch
-        if isinstance(batch, list | tuple) and isinstance(batch[0], str):  # collated paths
-            return batch
-        inputs, labels = _split(batch)
-        return zip(inputs, labels if self._by_label and labels is not None else itertools.repeat(None), strict=False)
+    def _holds_entries(self, batch: Any) -> bool:
+        """Whether a loader's batch is a list of entries, and not a column of inputs beside one of labels."""
+        if not isinstance(batch, list | tuple):
+            return False
+        first, collate = batch[0], self._inputs.collate_fn
+        if collate in (list, tuple) or isinstance(first, str | Mapping):
+            return True
+        if collate is default_collate:
+            return False
+        if isinstance(first, list | tuple):  # one labelled entry, or a column of inputs
+            return not all(map(_is_input, first))
+        return getattr(first, "ndim", 0) != self._batch_ndim and all(map(_is_input, batch))
 
     def fetch(self, ticket: Ticket) -> tuple[Any, Any]:
         """The input and its target."""
-        one, label = _split(self._inputs[ticket.entry] if self._indexed else ticket.entry)
-        if self._by_label and label is None:
+        one, label = _split(self._inputs[ticket.entry]) if self._by_index else ticket.entry
+        if not self._by_label:
+            return one, ticket.target
+        if label is None:
             raise ValueError(
                 "targets='label' needs (input, label) pairs, or mappings with a 'label'. This input has none."
             )
-        return one, label if self._by_label else ticket.target
+        if not isinstance(label, str) and getattr(label, "ndim", isinstance(label, Sized)) and len(label) != 1:
+            raise ValueError(
+                "targets='label' needs one class per input. For one-hot labels, pass their argmax as targets."
+            )
+        return one, label
 
 
-def _is_columns(batch: Sequence[Any]) -> bool:
-    """Whether the first part is a batch of images, and not one image or one labelled entry."""
-    first = batch[0]
-    if isinstance(first, list | tuple):
-        return len({(type(part), getattr(part, "ndim", None)) for part in first}) == 1
-    return getattr(first, "ndim", 0) == 4
+def _is_input(thing: Any) -> bool:
+    is_path = isinstance(thing, os.PathLike) or (isinstance(thing, str) and os.path.isfile(thing))
+    return is_path or getattr(thing, "ndim", 0) >= 2 or hasattr(thing, "getpixel")
+
+
+def _opens_its_own_files(dataset: Any) -> bool:
+    if type(dataset) is Subset:
+        return _opens_its_own_files(dataset.dataset)
+    return type(dataset).__module__ == "torchvision.datasets.folder"
 
 
 def _split(entry: Any) -> tuple[Any, Any]:
@@ -107,7 +151,11 @@ def _split(entry: Any) -> tuple[Any, Any]:
 
 def _length(inputs: Any) -> int | None:
     """The number of inputs, where it is known without reading them."""
-    if not isinstance(inputs, DataLoader):
-        return len(inputs) if isinstance(inputs, Sized) and not isinstance(inputs, IterableDataset) else None
-    plain = inputs.batch_size is not None and not inputs.drop_last and isinstance(inputs.sampler, Sized)
-    return len(inputs.sampler) if plain else None  # type: ignore[arg-type]
+    if isinstance(inputs, DataLoader):
+        plain = inputs.batch_size is not None and not inputs.drop_last and isinstance(inputs.sampler, Sized)
+        return len(inputs.sampler) if plain else None  # type: ignore[arg-type]
+    # Anything else with a length, such as a loader inside a progress bar, may be counting batches.
+    counts_inputs = isinstance(inputs, list | tuple | Dataset) or hasattr(inputs, "shape")
+    return (
+        len(inputs) if counts_inputs and isinstance(inputs, Sized) and not isinstance(inputs, IterableDataset) else None
+    )

@@ -36,6 +36,7 @@ def read_image(path: str | os.PathLike[str]) -> Image.Image:
     name = repr(os.fspath(path))
     if not os.path.isfile(path):
         if os.path.isdir(path):
+            os.listdir(path)  # if it may not even be opened, that is the greater news
             raise IsADirectoryError(f"{name} is a folder. Give the path of one image file.")
         raise FileNotFoundError(f"There is no file {name}. Give the path of an image on this machine.")
     with open(path, "rb") as file, _own_pixel_limit():

@@ -1,22 +1,21 @@
 """What a hidden region is painted with."""
 
-import hashlib
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from numbers import Real
 from typing import Any
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 from numpy.typing import NDArray
 from torch import Tensor
 
-from gpuxai.maskers.segments import shrink
+from gpuxai.maskers.segments import resize, shrink
 
-Fill = str | float | Sequence[float] | Tensor | NDArray[Any]
+Fill = str | float | Sequence[Any] | Tensor | NDArray[Any]
 
 
 def _mean(image: Tensor, segments: Tensor) -> Tensor:
-    return image.mean((1, 2), keepdim=True)
+    return image.mean(tuple(range(1, image.ndim)), keepdim=True)
 
 
 def _segment_mean(image: Tensor, segments: Tensor) -> Tensor:
@@ -25,16 +24,25 @@ def _segment_mean(image: Tensor, segments: Tensor) -> Tensor:
     return (sums / torch.bincount(index)).to(image.dtype)[:, segments]
 
 
-def _blur(image: Tensor, segments: Tensor) -> Tensor:
-    """A Gaussian blur whose width is a twentieth of the image's."""
+def blur(image: Tensor, share: float) -> Tensor:
+    """A Gaussian blur whose width is a share of the image's."""
     from skimage.filters import gaussian
 
     small = shrink(image)
-    blurred = gaussian(small.numpy(), sigma=max(small.shape[1:]) / 20, channel_axis=0, mode="reflect")
-    return F.interpolate(torch.from_numpy(blurred)[None], image.shape[1:], mode="bilinear")[0]
+    blurred = gaussian(small.numpy(), sigma=max(small.shape[1:]) * share, channel_axis=0, mode="reflect")
+    return resize(torch.from_numpy(blurred)[None], image.shape[1:])[0]
 
 
-COMPUTED_FILLS = {"mean": _mean, "segment_mean": _segment_mean, "blur": _blur}
+COMPUTED_FILLS: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
+    "mean": _mean,
+    "segment_mean": _segment_mean,
+    "blur": lambda image, segments: blur(image, 1 / 20),
+}
+NAMED_FILLS = (*COMPUTED_FILLS, "inpaint", "drop")
+
+
+def is_image_set(fill: Any) -> bool:
+    return isinstance(fill, list | tuple) and len(fill) > 0 and not isinstance(fill[0], Real)
 
 
 def named_colour(name: str) -> Tensor:
@@ -45,7 +53,7 @@ def named_colour(name: str) -> Tensor:
         return torch.tensor(ImageColor.getrgb(name)[:3]) / 255
     except ValueError:
         raise ValueError(
-            f"Unknown fill {name!r}. Use {', '.join(COMPUTED_FILLS)}, a colour such as 'black' or (128, 128, 128), "
+            f"Unknown fill {name!r}. Use {', '.join(NAMED_FILLS)}, a colour such as 'black' or (128, 128, 128), "
             "or a tensor like the model's input."
         ) from None
 
@@ -59,20 +67,14 @@ def as_tensor(values: Any) -> Tensor:
 
 
 def check_fill(fill: Fill) -> None:
+    if is_image_set(fill):
+        return  # each is checked when it is read
     if isinstance(fill, str):
-        if fill not in COMPUTED_FILLS:
+        if fill not in NAMED_FILLS:
             named_colour(fill)
     elif not (isinstance(fill, Tensor) or np.asarray(fill).dtype.kind in "biuf") or not as_tensor(fill).numel():
-        raise TypeError(f"fill must be one of {', '.join(COMPUTED_FILLS)}, a colour or a tensor, not {fill!r}.")
+        raise TypeError(
+            f"fill must be one of {', '.join(NAMED_FILLS)}, a colour, a tensor or a list of images, not {fill!r}."
+        )
     elif not as_tensor(fill).isfinite().all():
         raise ValueError("The fill holds NaN or infinity. Give finite values.")
-
-
-def describe_fill(fill: Fill) -> Any:
-    """The fill as JSON. A large one is a digest, which is enough to tell whether two are the same."""
-    if isinstance(fill, str):
-        return fill
-    values = as_tensor(fill).double().numpy()
-    if isinstance(fill, Tensor | np.ndarray):
-        return f"tensor {list(values.shape)} {hashlib.sha256(values.tobytes()).hexdigest()[:16]}"
-    return values.tolist()

@@ -1,5 +1,7 @@
 """Which axis of an array holds the channels."""
 
+import math
+
 from torch import Tensor
 
 from gpuxai.maskers.files import check_pixels
@@ -7,29 +9,32 @@ from gpuxai.maskers.files import check_pixels
 LAYOUTS = ("channels_first", "channels_last")
 
 
-def to_planes(array: Tensor, layout: str | None) -> tuple[Tensor, str]:
-    """One image as `[C, H, W]`, and the order of the axes it came with: "CHW", "HWC" or "HW"."""
-    shape = list(array.shape)
-    if array.ndim == 4 and len(array) == 1:
+def to_planes(array: Tensor, layout: str | None, volume: bool = False) -> tuple[Tensor, str]:
+    """One image as `[C, H, W]` or volume as `[C, Z, H, W]`, and where its channels were: "first", "last" or "none"."""
+    shape, spatial = list(array.shape), 3 if volume else 2
+    if array.ndim == spatial + 2 and len(array) == 1:
         array = array[0]
-    if array.ndim == 4:
-        raise ValueError(f"explain takes one image, but shape {shape} is a batch. Use explain_many for several.")
-    if array.ndim not in (2, 3) or array.is_complex():
-        raise ValueError(f"An image is real, and [H, W], [C, H, W] or [H, W, C], not {array.dtype} of shape {shape}.")
-    if array.ndim == 2:
-        planes, axes = array[None], "HW"
-    elif layout == "channels_first" or (layout is None and _channels_first(*array.shape)):
-        planes, axes = array, "CHW"
+    if array.ndim == spatial + 2:
+        remedy = "Use explain_many for several" + ("." if volume else ", or volume=True for a 3-D model.")
+        raise ValueError(f"explain takes one input, but shape {shape} is a batch. {remedy}")
+    if array.ndim not in (spatial, spatial + 1) or array.is_complex():
+        forms = "A volume is real, and [Z, H, W]" if volume else "An image is real, and [H, W]"
+        raise ValueError(f"{forms}, with or without channels first or last; not {array.dtype} of shape {shape}.")
+    if array.ndim == spatial:
+        planes, axes = array[None], "none"
+    elif layout == "channels_first" or (layout is None and _channels_first(*array.shape[:1], *array.shape[-2:])):
+        planes, axes = array, "first"
     else:
-        planes, axes = array.permute(2, 0, 1), "HWC"
-    check_pixels(planes.shape[2], planes.shape[1] if len(planes) else 0, "The image")
+        planes, axes = array.movedim(-1, 0), "last"
+    check_pixels(planes.shape[-1], math.prod(planes.shape[1:-1]) if len(planes) else 0, "The image")
     if planes.is_floating_point() and not (planes.amin().isfinite() and planes.amax().isfinite()):
         raise ValueError("The image holds NaN or infinity. Replace those pixels first, such as with nan_to_num.")
     return planes, axes
 
 
-def from_planes(planes: Tensor, axes: str) -> Tensor:
-    return planes if axes == "CHW" else planes[0] if axes == "HW" else planes.permute(1, 2, 0)
+def from_planes(planes: Tensor, axes: str, channel: int = 0) -> Tensor:
+    """The reverse of `to_planes`; with `channel` 1, for a batch."""
+    return planes if axes == "first" else planes.squeeze(channel) if axes == "none" else planes.movedim(channel, -1)
 
 
 def _channels_first(first: int, middle: int, last: int) -> bool:

@@ -50,18 +50,25 @@ class Palette:
         return torch.addmm(self.black[:, None], self.matrix, shown.flatten(1)).view(shown.shape)
 
 
-def as_channels(colour: Tensor, n_channels: int) -> Tensor:
-    """A grey, an RGB colour, or one number per channel, as `[C, 1, 1]`."""
+def as_channels(colour: Tensor, planes: Tensor) -> Tensor:
+    """A grey, an RGB colour, or one number per channel, shaped to broadcast to `planes`."""
+    n_channels = len(planes)
     if len(colour) not in (1, n_channels) and (colour == colour[0]).all():
         colour = colour[:1]
     elif len(colour) == 3 and n_channels == 1:
         colour = colour[None] @ colour.new_tensor(_LUMINANCE)
     if len(colour) not in (1, n_channels):
         raise ValueError(f"The fill has {len(colour)} channels and the image {n_channels}. Give one number for each.")
-    return colour.expand(n_channels)[:, None, None]
+    return colour.expand(n_channels).reshape(-1, *[1] * (planes.ndim - 1))
+
+
+def to_grey(shown: Tensor) -> Tensor:
+    """Displayed channels without their colour."""
+    weights = shown.new_tensor(_LUMINANCE) if len(shown) == 3 else shown.new_full((len(shown),), 1 / len(shown))
+    return (weights @ shown.flatten(1)).view(shown.shape[1:]).expand_as(shown)
 
 
 def to_rgb(shown: Tensor) -> Tensor:
     """Displayed channels as a picture, `[H, W, 3]` uint8. Bands that are not colours are averaged to a grey."""
-    rgb = shown[:3] if len(shown) in (3, 4) else shown.mean(0, keepdim=True).expand(3, -1, -1)
-    return (rgb * 255).round_().clamp_(0, 255).byte().permute(1, 2, 0).contiguous()
+    rgb = shown[:3] if len(shown) in (3, 4) else shown.mean(0, keepdim=True).expand(3, *shown.shape[1:])
+    return (rgb * 255).round_().clamp_(0, 255).byte().movedim(0, -1).contiguous()

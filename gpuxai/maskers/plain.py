@@ -6,12 +6,16 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from gpuxai.game import Format
+from gpuxai.game import Format, Masker, Rows
 
 
 @dataclass(frozen=True)
-class PlainMasker:
-    n_features: int
+class PlainMasker(Masker):
+    width: int
+
+    @property
+    def n_features(self) -> int:
+        return self.width
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -25,9 +29,16 @@ class PlainMasker:
     def kind(self) -> Hashable:
         return self.n_features
 
+    @property
+    def grid(self) -> None:
+        return None
+
     def neighbours(self) -> None:
         return None
 
-    def renderer(self, format: Format) -> Callable[[Tensor], Tensor]:
+    def hierarchy(self) -> None:
+        return None
+
+    def renderer(self, format: Format) -> Callable[[Rows], Tensor]:
         # A copy, since the function may write to its argument. A module with weights gets 0 and 1 in their dtype.
-        return lambda masks: masks.to(format.dtype or torch.bool, copy=True)
+        return lambda rows: rows.masks.to(format.dtype or torch.bool, copy=True)

@@ -1,12 +1,14 @@
 """Running the user's preprocessing, and learning what it does to colours."""
 
+import contextlib
+import functools
 from collections.abc import Callable, Hashable, Mapping
 from typing import Any
 
 import numpy as np
 import torch
 from PIL import Image
-from torch import Tensor
+from torch import Tensor, nn
 
 from gpuxai.maskers.fills import as_tensor
 from gpuxai.maskers.layout import from_planes, to_planes
@@ -18,50 +20,71 @@ _CHART_SIDE = 256
 class Preprocessor:
     """Gives `(planes, axes, palette)`: the model's input as `[C, H, W]`, its own order of axes, and its colours."""
 
-    def __init__(self, transform: Callable[..., Any], layout: str | None) -> None:
+    def __init__(self, transform: Callable[..., Any], layout: str | None, mode: str = "RGB") -> None:
         if not callable(transform):
             raise TypeError(f"preprocess must be a transform, processor or function, not a {type(transform).__name__}.")
         self._transform = transform
         self._layout = layout
+        self._mode = mode  # of the PIL images that the model is known to want
         self._is_processor = any(kind.__module__.startswith("transformers.") for kind in type(transform).__mro__)
         self._palettes: dict[Hashable, Palette | None] = {}
+
+    def volume(self, array: Any) -> tuple[Tensor, str, Palette]:
+        planes, axes = to_planes(as_tensor(self._transform(array)), self._layout, volume=True)
+        return planes, axes, Palette.guess(planes)
 
     def picture(self, image: Image.Image) -> tuple[Tensor, str, Palette]:
         planes, axes = self._run(image)
         return planes, axes, self.palette(planes, image.mode)
 
     def array(self, array: Any) -> tuple[Tensor, str, Palette]:
-        """The transform gets the array as the user gave it, or as a PIL image if it cannot take that."""
+        """Offer the array in the forms that this transform may want, the most certain first.
+
+        torchvision passes an array through Resize untouched, and normalises 0 to 255 as if it were 0 to 1; a Hugging
+        Face processor divides 0 to 1 by 255 again. None raises an error, so their conventions are followed for them.
+        """
         given, axes = to_planes(as_tensor(array), self._layout)
         units = _raw_units(given)
+        steps, white = _library_steps(self._transform), float(units.matrix[0, 0])
 
-        def like_given(planes: Tensor) -> Any:
-            tensor = from_planes(planes.to(given.dtype, copy=True), axes)
-            return tensor if isinstance(array, Tensor) else tensor.contiguous().numpy()
+        def as_given() -> tuple[Tensor, str, Palette]:
+            return self._planes(given, axes, units, isinstance(array, Tensor))
 
-        def as_picture() -> tuple[Tensor, str, Palette]:
+        def as_tensor_for_library() -> tuple[Tensor, str, Palette]:
+            if white == 255 and _normalises_unit_range(steps):
+                return self._planes(
+                    units.show(given), "first", _raw_units(torch.zeros_like(given[:, :1, :1]).float()), True
+                )
+            return self._planes(given.float() if given.dtype == torch.float64 else given, "first", units, True)
+
+        def as_picture(mode: str) -> tuple[Tensor, str, Palette]:
             shown = units.show(given)
-            if len(given) == 4:
-                shown = shown[:3] * shown[3] + 1 - shown[3]
-            picture = Image.fromarray(to_rgb(shown).numpy())
-            return self.picture(picture.convert("L") if grey else picture)
+            picture = Image.fromarray(to_rgb(shown[:3] * shown[3] + 1 - shown[3] if len(given) == 4 else shown).numpy())
+            return self.picture(picture.convert(mode))
 
-        is_picture, grey = len(given) in (1, 3, 4), len(given) == 1 and not self._wants_picture
-        # A processor would divide floats from 0 to 1 by 255 again, without a word.
-        if self._wants_picture and is_picture:
-            return as_picture()
-        try:
-            planes, out_axes = self._run(like_given(given))
-        except (TypeError, AttributeError, RuntimeError, ValueError):
-            if not is_picture:
-                raise
-            return as_picture()
-        key = (isinstance(array, Tensor), given.dtype, axes, len(given), float(units.matrix[0, 0]))
-        return planes, out_axes, self._learn(planes, key, lambda: like_given(units.paint(_chart(len(given)))))
+        modes = dict.fromkeys([self._mode, "L" if len(given) == 1 else "RGB"] if len(given) in (1, 3, 4) else [])
+        pictures: list[Callable[[], tuple[Tensor, str, Palette]]] = [functools.partial(as_picture, m) for m in modes]
+        if self._is_processor or isinstance(self._transform, PictureTransform):
+            forms = pictures or [as_given]
+        elif not steps:
+            forms = [as_given, *pictures]
+        elif given.is_floating_point() or white > 255 or len(given) != (1 if self._mode == "L" else 3):
+            forms = [as_tensor_for_library, as_given, *pictures]  # a picture would lose depth or channels
+        else:
+            forms = [*pictures, as_tensor_for_library, as_given]
+        for form in forms[:-1]:
+            with contextlib.suppress(TypeError, AttributeError, RuntimeError, ValueError):
+                return form()
+        return forms[-1]()
 
-    @property
-    def _wants_picture(self) -> bool:
-        return self._is_processor or isinstance(self._transform, PictureTransform)
+    def _planes(self, planes: Tensor, axes: str, units: Palette, tensor: bool) -> tuple[Tensor, str, Palette]:
+        def arranged(values: Tensor) -> Any:
+            values = from_planes(values.to(planes.dtype, copy=True), axes)
+            return values if tensor else values.contiguous().numpy()
+
+        result, result_axes = self._run(arranged(planes))
+        key = (tensor, planes.dtype, axes, len(planes), float(units.matrix[0, 0]))
+        return result, result_axes, self._learn(result, key, lambda: arranged(units.paint(_chart(len(planes)))))
 
     def palette(self, planes: Tensor, mode: str) -> Palette:
         """The colours of `planes`, supposing that they came from a PIL image of this mode."""
@@ -69,7 +92,11 @@ class Preprocessor:
         return self._learn(planes, mode, lambda: Image.fromarray(to_rgb(chart).numpy()).convert(mode))
 
     def _run(self, image: Any) -> tuple[Tensor, str]:
-        result = self._transform(images=image, return_tensors="pt") if self._is_processor else self._transform(image)
+        with torch.random.fork_rng(devices=[]):  # a random transform gives one answer, and disturbs no one else's
+            torch.default_generator.manual_seed(0)
+            result = (
+                self._transform(images=image, return_tensors="pt") if self._is_processor else self._transform(image)
+            )
         if isinstance(result, Mapping):
             if "pixel_values" not in result:
                 raise TypeError(f"preprocess returned the keys {list(result)}. Make it return the model's input alone.")
@@ -99,6 +126,21 @@ class PictureTransform:
 
     def __call__(self, image: Image.Image) -> Any:
         return self.transform(image)
+
+
+def _library_steps(transform: Any) -> list[Any]:
+    """The steps of a torchvision or timm transform; none for any other."""
+    if not type(transform).__module__.startswith(("torchvision.", "timm.")) and type(transform) is not nn.Sequential:
+        return []
+    parts = transform if type(transform) is nn.Sequential else getattr(transform, "transforms", None)
+    return [transform] if parts is None else [step for part in parts for step in _library_steps(part) or [part]]
+
+
+def _normalises_unit_range(steps: list[Any]) -> bool:
+    """Whether they take off a mean from 0 to 1, with no step of the user's own that might scale the image first."""
+    own = any(not _library_steps(step) or type(step).__name__ == "Lambda" for step in steps)
+    means = [torch.as_tensor(step.mean).max() for step in steps if hasattr(step, "mean") and hasattr(step, "std")]
+    return not own and bool(means) and bool(means[0] < 2)
 
 
 def _raw_units(planes: Tensor) -> Palette:

@@ -1,7 +1,7 @@
 """Cutting a picture into the regions that are its features."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -15,22 +15,35 @@ Segmenter = str | Callable[[NDArray[Any]], Any]
 WORKING_PIXELS = 256 * 256
 
 
+def resize(batch: Tensor, size: Sequence[int]) -> Tensor:
+    """Images `[B, C, H, W]` or volumes at another size, by linear interpolation."""
+    return F.interpolate(batch, tuple(size), mode="bilinear" if len(size) == 2 else "trilinear")
+
+
+def enlarge(labels: Tensor, size: Sequence[int]) -> Tensor:
+    """An integer map at a greater size, by repeating its entries."""
+    for axis, length in enumerate(size):
+        if length != labels.shape[axis]:
+            labels = labels.index_select(axis, torch.arange(length) * labels.shape[axis] // length)
+    return labels
+
+
 def shrink(image: Tensor, pixels: int = WORKING_PIXELS) -> Tensor:
-    """Average a `[C, H, W]` image down to at most about `pixels` pixels, as float32."""
-    height, width = image.shape[1:]
-    scale = math.sqrt(pixels / (height * width))
+    """Average an image `[C, H, W]` down to about `pixels` pixels, or a volume to four times that, as float32."""
+    shape, volume = image.shape[1:], image.ndim == 4
+    scale = (pixels * (4 if volume else 1) / math.prod(shape)) ** (1 / len(shape))
     if scale >= 1:
         return image.float()
-    size = (max(1, round(height * scale)), max(1, round(width * scale)))
-    return F.interpolate(image[None].float(), size, mode="bilinear", antialias=True)[0]
+    size = [max(1, round(length * scale)) for length in shape]
+    return F.interpolate(image[None].float(), size, mode="area" if volume else "bilinear", antialias=not volume)[0]
 
 
 def _slic(picture: NDArray[Any], n_segments: int) -> Any:
     from skimage.segmentation import slic
 
     # Colour pictures are compared in Lab, whose range is a hundred times that of the others.
-    compactness = 15.0 if picture.shape[2] == 3 else 0.2 * math.sqrt(picture.shape[2])
-    side = math.sqrt(picture.shape[0] * picture.shape[1] / n_segments)
+    compactness = 15.0 if picture.shape[-1] == 3 else 0.2 * math.sqrt(picture.shape[-1])
+    side = (math.prod(picture.shape[:-1]) / n_segments) ** (1 / (picture.ndim - 1))
     # Regions only a few pixels wide leave no room to blur, so their shape is held more firmly instead.
     sigma, compactness = (min(1.0, side / 16), compactness) if side > 6 else (0.0, 2 * compactness)
     for factor in (1, 4, 100):  # on fine texture loose clusters shatter, and are then merged into a few
@@ -63,10 +76,23 @@ def _felzenszwalb(picture: NDArray[Any], n_segments: int) -> Any:
     return felzenszwalb(picture, scale=area / 25, sigma=0.6, min_size=max(1, round(area / 4)))
 
 
-def _grid(height: int, width: int, n_segments: int) -> Tensor:
-    rows = min(max(1, round(math.sqrt(n_segments * height / width))), height, n_segments)
-    columns = min(max(1, round(n_segments / rows)), width)
-    return (torch.arange(height) * rows // height * columns)[:, None] + torch.arange(width) * columns // width
+def _even_grid(shape: Sequence[int], n_segments: int) -> tuple[int, ...]:
+    """About `n_segments` cells, as near to square as whole numbers allow."""
+    counts: list[int] = []
+    for axis, length in enumerate(shape):
+        wanted = n_segments / math.prod(counts)
+        side = (math.prod(shape[axis:]) / wanted) ** (1 / len(shape[axis:]))
+        counts.append(max(1, min(round(length / side), length, round(wanted))))
+    return tuple(counts)
+
+
+def square_grid(shape: Sequence[int], cells: int) -> tuple[int, ...]:
+    """Square cells, so many along the longest side."""
+    return tuple(max(1, min(round(cells * length / max(shape)), length)) for length in shape)
+
+
+def grid_segments(grid: Sequence[int], shape: Sequence[int]) -> Tensor:
+    return enlarge(torch.arange(math.prod(grid)).view(tuple(grid)), shape)
 
 
 _ALGORITHMS = {"slic": _slic, "quickshift": _quickshift, "felzenszwalb": _felzenszwalb}
@@ -82,43 +108,31 @@ def check_segmenter(segmenter: Segmenter) -> None:
 
 
 def segment(picture: Tensor, segmenter: Segmenter, n_segments: int) -> tuple[Tensor, list[int]]:
-    """Segment a `[C, H, W]` picture with values from 0 to 1. Returns what `rank_segments` does."""
-    height, width = picture.shape[1:]
+    """Segment a picture `[C, H, W]` or volume with values from 0 to 1. Returns what `rank_segments` does."""
+    shape = tuple(picture.shape[1:])
     if callable(segmenter):
-        return rank_segments(segmenter(picture.permute(1, 2, 0).contiguous().numpy()), (height, width))
+        return rank_segments(segmenter(picture.movedim(0, -1).contiguous().numpy()), shape)
     if segmenter == "grid":
-        return rank_segments(_grid(height, width, n_segments), (height, width))
+        return rank_segments(grid_segments(_even_grid(shape, n_segments), shape), shape)
+    if len(shape) == 3 and segmenter != "slic":
+        raise ValueError(f"{segmenter} cannot cut a volume. Use segments='slic' or 'grid', or give your own map.")
     # Borders to within two pixels are enough for large regions, and take a quarter of the time.
-    pixels = min(height * width // 4 + 1, WORKING_PIXELS) if height * width > 160 * 160 else WORKING_PIXELS
+    pixels = min(math.prod(shape) // 4 + 1, WORKING_PIXELS) if math.prod(shape) > 160 * 160 else WORKING_PIXELS
     small = shrink(picture, max(pixels, 200 * n_segments))
-    labels = _ALGORITHMS[segmenter](small.permute(1, 2, 0).contiguous().numpy(), n_segments)
-    ranks, ids = rank_segments(labels, (small.shape[1], small.shape[2]))
-    if ranks.shape != (height, width):
-        ranks = ranks[torch.arange(height) * len(ranks) // height]
-        ranks = ranks[:, torch.arange(width) * ranks.shape[1] // width]
-    return ranks.long(), list(range(len(ids)))
+    labels = _ALGORITHMS[segmenter](small.movedim(0, -1).contiguous().numpy(), n_segments)
+    ranks, ids = rank_segments(labels, tuple(small.shape[1:]))
+    return enlarge(ranks, shape), list(range(len(ids)))
 
 
-def rank_segments(labels: Any, shape: tuple[int, int]) -> tuple[Tensor, list[int]]:
+def rank_segments(labels: Any, shape: tuple[int, ...]) -> tuple[Tensor, list[int]]:
     """Turn a map of any integer ids into feature indices `[H, W]`, and the id of each index."""
     array = np.asarray(labels.cpu() if isinstance(labels, Tensor) else labels)
-    if array.shape[-2:] != shape or array.size != shape[0] * shape[1]:
+    if array.shape[-len(shape) :] != shape or array.size != math.prod(shape):
         raise ValueError(
-            f"The segment map has shape {array.shape}, but the model's input is {shape[0]} by {shape[1]} pixels. "
+            f"The segment map has shape {array.shape}, but the model's input is {' by '.join(map(str, shape))} pixels. "
             "Give one id per pixel of the image after preprocessing."
         )
     if array.dtype.kind not in "biu" and not (array.dtype.kind == "f" and np.all(np.mod(array, 1) == 0)):
         raise ValueError(f"The segment map holds {array.dtype} values that are not ids. Give whole numbers.")
     ids = np.unique(array)
     return torch.from_numpy(np.searchsorted(ids, array.reshape(shape))), [int(id_) for id_ in ids]
-
-
-def neighbours(segments: Tensor, n_features: int) -> Tensor:
-    """The pairs of segments that share a border, `[E, 2]`, each once and with the lower index first."""
-    codes = []
-    for one, other in ((segments[1:], segments[:-1]), (segments[:, 1:], segments[:, :-1])):
-        border = one != other
-        one, other = one[border], other[border]
-        codes.append(torch.minimum(one, other) * n_features + torch.maximum(one, other))
-    code = torch.cat(codes).unique()
-    return torch.stack([code // n_features, code % n_features], 1)

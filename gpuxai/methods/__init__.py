@@ -1,18 +1,38 @@
-"""Methods choose masks and reduce outputs. They never see an input or a model."""
+"""Methods choose masks and reduce outputs. Only gradient methods see an input or a model."""
 
 from gpuxai.game import Method
+from gpuxai.methods.banzhaf import Banzhaf
+from gpuxai.methods.gradcam import GradCam
+from gpuxai.methods.integrated_gradients import IntegratedGradients
 from gpuxai.methods.lime import Lime
+from gpuxai.methods.lrp import Lrp
+from gpuxai.methods.occlusion import Occlusion
+from gpuxai.methods.partition import Partition
+from gpuxai.methods.rise import Rise
 from gpuxai.methods.shap import Shap
 
-__all__ = ["METHODS", "Lime", "Shap", "resolve"]
+__all__ = [
+    "METHODS",
+    "Banzhaf",
+    "GradCam",
+    "IntegratedGradients",
+    "Lime",
+    "Lrp",
+    "Occlusion",
+    "Partition",
+    "Rise",
+    "Shap",
+    "resolve",
+]
 
-METHODS: dict[str, Method] = {method.name: method for method in (Shap(), Lime())}
+_KINDS = (Shap, Lime, Banzhaf, Partition, Occlusion, Rise, IntegratedGradients, GradCam, Lrp)
+METHODS: dict[str, Method] = {kind.name: kind() for kind in _KINDS}
 
 
 def resolve(method: str | Method) -> Method:
     if isinstance(method, str) and method.lower() in METHODS:
         return METHODS[method.lower()]
-    if isinstance(method, str | type) or not isinstance(method, Method):
+    if not isinstance(method, Method):
         names = ", ".join(map(repr, METHODS))
         raise ValueError(f"method must be one of {names}, or options such as gpuxai.Lime(top_k=5), not {method!r}.")
     return method

@@ -6,16 +6,16 @@ from torch import Tensor
 
 from gpuxai.checks import number_above, one_of, whole_number
 from gpuxai.estimation import selection
-from gpuxai.estimation.estimators import ESTIMATORS
 from gpuxai.estimation.laws import CoinLaw
 from gpuxai.estimation.rounds import estimate
 from gpuxai.game import Attribution, Effort, Player
+from gpuxai.methods.least_squares import LeastSquares
 
 _SELECTIONS = {"forward": selection.forward, "highest_weights": selection.highest_weights}
 
 
 @dataclass(frozen=True, kw_only=True)
-class Lime:
+class Lime(LeastSquares):
     """The weighted linear fit that the lime package converges to, without its ridge penalty.
 
     Args:
@@ -28,7 +28,6 @@ class Lime:
     kernel_width: float = 0.25
     top_k: int | None = None
     selection: str = "auto"
-    estimator: str = "auto"
 
     name = "lime"
 
@@ -38,7 +37,7 @@ class Lime:
         if self.top_k is not None:
             object.__setattr__(self, "top_k", whole_number("top_k", self.top_k, 1))
         one_of("selection", self.selection, ("auto", *_SELECTIONS))
-        one_of("estimator", self.estimator, ESTIMATORS)
+        super().__post_init__()
 
     def attribute(self, player: Player, effort: Effort) -> list[Attribution]:
         select = None if self.top_k is None else self._select

@@ -3,73 +3,33 @@
 import base64
 import html
 import io
-import os
 from typing import Any
 
-import matplotlib
 import numpy as np
 from matplotlib.axes import Axes
-from matplotlib.backend_bases import FigureCanvasBase
 from matplotlib.cm import ScalarMappable
 from matplotlib.collections import LineCollection
 from matplotlib.colors import Normalize
 from matplotlib.figure import Figure
 from numpy.typing import NDArray
 
-from gpuxai.atomic import check_destination
 from gpuxai.checks import whole_number
 from gpuxai.explanation import Z95, Explanation, Feature
 from gpuxai.plots import text
-from gpuxai.plots.overlay import COLOURS, at_most, colour_limit, overlay
+from gpuxai.plots.canvas import canvas
+from gpuxai.plots.overlay import COLOURS, at_most, colour_limit, overlay, shown_slice
 
 _MOST_TARGETS = 6
 _MOST_BARS = 100
 _SIDE = 900
-# Names are users' text, so a dollar sign in one is not mathematics.
-_STYLE: Any = {"text.parse_math": False, "text.usetex": False, "font.size": 10}
 
 
-def check_figure_path(path: str | os.PathLike[str]) -> None:
-    formats = FigureCanvasBase.get_supported_filetypes()
-    if os.path.splitext(path)[1][1:].lower() not in formats:
-        raise ValueError(f"Cannot tell a picture format from {os.fspath(path)!r}. End it in .png, .jpg, .svg or .pdf.")
-    check_destination(path)
-
-
-def plot(explanation: Explanation, target: int | str | None, k: int, path: str | os.PathLike[str] | None) -> Figure:
+def plot(explanation: Explanation, target: int | str | None, k: int, path: Any) -> Figure:
     whole_number("k", k, 1, _MOST_BARS)
-    rows = _first_rows(explanation) if target is None else [explanation.row(target)]
-    if path is None:
-        from matplotlib import pyplot
-
-        figure = _draw(pyplot.figure(), explanation, rows, k)
-        if "inline" in pyplot.get_backend():  # a notebook would show it twice: as a result, and as an open figure
-            pyplot.close(figure)
-        return figure
-    check_figure_path(path)
-    figure = _draw(Figure(), explanation, rows, k)
-    figure.savefig(path, dpi=110)
-    return figure
-
-
-def to_html(explanation: Explanation) -> str:
-    buffer = io.BytesIO()
-    _draw(Figure(), explanation, _first_rows(explanation), 8).savefig(buffer, format="png", dpi=80)
-    words = html.escape(text.describe(explanation))
-    source = f"data:image/png;base64,{base64.b64encode(buffer.getvalue()).decode()}"
-    return f'<img src="{source}" alt="{words}" style="max-width: 100%">'
-
-
-def _first_rows(explanation: Explanation) -> list[int]:
-    return list(range(min(len(explanation.targets), _MOST_TARGETS)))
-
-
-def _draw(figure: Figure, explanation: Explanation, rows: list[int], k: int) -> Figure:
+    rows = range(min(len(explanation.targets), _MOST_TARGETS)) if target is None else [explanation.row(target)]
     pictured = explanation.segments is not None
     height = max(4.1, 1.4 + 0.22 * min(k, explanation.values.shape[1]))
-    figure.set_size_inches(12 if pictured else 7.5, height * len(rows))
-    figure.set_layout_engine("constrained")
-    with matplotlib.rc_context(_STYLE):
+    with canvas(path, 12 if pictured else 7.5, height * len(rows)) as figure:
         for row, panel in zip(rows, figure.subfigures(len(rows), 1, squeeze=False)[:, 0], strict=True):
             top = explanation.top(k, explanation.targets[row])
             panel.suptitle(text.headline(explanation, row), fontsize=14, fontweight="bold")
@@ -84,11 +44,22 @@ def _draw(figure: Figure, explanation: Explanation, rows: list[int], k: int) -> 
     return figure
 
 
+def to_html(explanation: Explanation) -> str:
+    buffer = io.BytesIO()
+    plot(explanation, None, 8, buffer)
+    words = html.escape(text.describe(explanation))
+    source = f"data:image/png;base64,{base64.b64encode(buffer.getvalue()).decode()}"
+    return f'<img src="{source}" alt="{words}" style="max-width: min(100%, 960px)">'
+
+
 def _draw_pictures(plain: Axes, painted: Axes, explanation: Explanation, row: int, top: list[Feature]) -> None:
-    picture, segments = at_most(explanation, _SIDE)
+    picture, segments, heatmap = at_most(explanation, row, _SIDE)
     plain.imshow(picture)
+    if (place := shown_slice(explanation, row)) is not None:
+        plain.set_title(f"slice {place}")
     painted.imshow(overlay(explanation, row, _SIDE))
-    painted.add_collection(LineCollection(list(_borders(segments)), colors="white", linewidths=0.5, alpha=0.6))
+    if explanation.pixel_values is None and len(explanation.feature_names) <= 300:
+        painted.add_collection(LineCollection(list(_borders(segments)), colors="white", linewidths=0.5, alpha=0.6))
     for feature in top:
         if feature.value and (inside := segments == feature.feature).any():
             box = {"boxstyle": "round,pad=0.18", "facecolor": "white", "alpha": 0.85, "linewidth": 0}
@@ -96,7 +67,7 @@ def _draw_pictures(plain: Axes, painted: Axes, explanation: Explanation, row: in
             painted.text(*_deepest_point(inside), name, ha="center", va="center", fontsize=8.5, bbox=box)
     for axes in (plain, painted):
         axes.set_axis_off()
-    limit = colour_limit(explanation, row)
+    limit = colour_limit(explanation, row, heatmap)
     bar = painted.figure.colorbar(ScalarMappable(Normalize(-limit, limit), COLOURS), ax=painted, shrink=0.9, aspect=25)
     bar.set_label("← against      for →")
     bar.ax.spines[:].set_visible(False)
@@ -131,7 +102,9 @@ def _draw_bars(axes: Axes, explanation: Explanation, row: int, top: list[Feature
     axes.set_yticks(range(len(top)), [text.feature_label(explanation, feature.feature) for feature in top])
     axes.invert_yaxis()
     axes.axvline(0, color="0.2", linewidth=0.8)
-    axes.locator_params(axis="x", nbins=5)
-    axes.set_xlabel(f"effect on {text.units(explanation)}" + (", with 95% interval" if any(margins) else ""))
+    axes.locator_params(axis="x", nbins=4)
+    axes.ticklabel_format(axis="x", scilimits=(-3, 5), useOffset=False)
+    label = f"effect on {text.units(explanation)}" + (", with 95% interval" if any(margins) else "")
+    axes.set_xlabel(label, labelpad=12)  # below the power of ten, where there is one
     axes.tick_params(axis="y", length=0)
     axes.spines[["top", "right", "left"]].set_visible(False)

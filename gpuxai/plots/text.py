@@ -2,8 +2,8 @@
 
 from gpuxai.explanation import Z95, Explanation
 
-_UNITS = {"raw": "output", "sigmoid": "probability", "log_odds": "log-odds"}
-_METHODS = {"shap": "SHAP", "lime": "LIME"}
+UNITS = {"raw": "output", "sigmoid": "probability", "log_odds": "log-odds"}
+_METHODS = {"shap": "SHAP", "lime": "LIME", "banzhaf": "Banzhaf", "rise": "RISE", "gradcam": "Grad-CAM", "lrp": "LRP"}
 _STOPS = {"enumerated": "exact", "tolerance": "tolerance met", "budget": "budget spent"}
 
 
@@ -14,16 +14,17 @@ def printable(text: str, width: int) -> str:
 
 
 def units(explanation: Explanation) -> str:
-    return _UNITS.get(explanation.output, explanation.output)
+    return UNITS.get(explanation.output, explanation.output)
 
 
 def method_name(explanation: Explanation) -> str:
-    return _METHODS.get(explanation.record.method, explanation.record.method)
+    return _METHODS.get(explanation.record.method, explanation.record.method.replace("_", " ").capitalize())
 
 
 def feature_label(explanation: Explanation, feature: int) -> str:
     name = printable(explanation.feature_names[feature], 28)
-    return name if explanation.segments is None else f"region {name}"
+    is_region = explanation.segments is not None and name not in explanation.record.masking.get("properties", ())
+    return f"region {name}" if is_region else name
 
 
 def headline(explanation: Explanation, row: int) -> str:
@@ -36,10 +37,11 @@ def quality(explanation: Explanation, row: int) -> str:
     """How far one target's values can be trusted."""
     parts = []
     if (error := explanation.relative_error) is not None and explanation.record.stop != "enumerated":
-        parts.append(f"sampling error {float(error[row]):.0%}")
+        parts.append(f"sampling error {float(error[row]):.0%}" if error[row] >= 0.01 else "sampling error under 1%")
         parts.append(f"top {explanation.settled(explanation.targets[row])} settled")
     if explanation.fidelity is not None:
-        parts.append(f"fidelity {float(explanation.fidelity[row]):.2f}")
+        fidelity = float(explanation.fidelity[row])
+        parts.append(f"fidelity {fidelity:.2f}" if fidelity >= 0 else "fidelity below 0: features act together")
     return ", ".join(parts)
 
 
@@ -48,7 +50,7 @@ def provenance(explanation: Explanation) -> str:
     missed = record.stop == "budget" and record.tolerance is not None
     stop = "budget spent before the tolerance was met" if missed else _STOPS[record.stop]
     size = f"{explanation.values.shape[1]} features, {explanation.n_evals:,} model calls"
-    return f"{method_name(explanation)}, {size} ({stop})"
+    return f"{method_name(explanation)}, {size}" + (f" ({stop})" if explanation.pixel_values is None else "")
 
 
 def describe(explanation: Explanation, k: int = 5, most_targets: int = 5) -> str:

@@ -2,6 +2,7 @@
 
 import hashlib
 import os
+import stat
 from pathlib import Path
 from typing import Any
 
@@ -16,21 +17,26 @@ def check_folder(folder: Path) -> None:
         raise NotADirectoryError(f"There is no folder {str(folder)!r}. {hint}")
 
 
-def find_images(folder: Path, skip: Path) -> list[str]:
-    """Paths relative to `folder`, sorted. Links are followed; hidden names and the folder `skip` are not."""
+def find_images(folder: Path) -> list[str]:
+    """Paths relative to `folder`, sorted. Links are followed, and hidden names are not.
+
+    A folder or link that cannot be opened is listed too, so that it fails in plain sight.
+    """
     check_folder(folder)
 
     def walk(directory: Path, prefix: str, above: frozenset[Path]) -> list[str]:
         names = []
-        with os.scandir(directory) as entries:
-            for entry in (entry for entry in entries if not entry.name.startswith(".")):
-                if not entry.is_dir():
-                    names += [prefix + entry.name] * (os.path.splitext(entry.name)[1].lower() in SUFFIXES)
-                elif (real := Path(entry.path).resolve()) not in above:
-                    names += walk(real, f"{prefix}{entry.name}/", above | {real})
+        for name in (name for name in os.listdir(directory) if not name.startswith(".") and name != "lost+found"):
+            try:
+                if not stat.S_ISDIR((directory / name).stat().st_mode):
+                    names += [prefix + name] * (os.path.splitext(name)[1].lower() in SUFFIXES)
+                elif (real := (directory / name).resolve()) not in above:
+                    names += walk(real, f"{prefix}{name}/", above | {real})
+            except OSError:
+                names.append(prefix + name)
         return names
 
-    names = sorted(walk(folder, "", frozenset([folder.resolve(), skip.resolve()])))
+    names = sorted(walk(folder, "", frozenset([folder.resolve()])))
     if not names:
         raise FileNotFoundError(
             f"{str(folder)!r} holds no images. They are told by their endings, such as .jpg and .png."
@@ -38,19 +44,29 @@ def find_images(folder: Path, skip: Path) -> list[str]:
     return names
 
 
-def describe(folder: Path, name: str) -> dict[str, Any]:
+def stamp(path: Path) -> tuple[int, int] | None:
+    """A file's size and time."""
+    try:
+        status = path.stat()
+    except OSError:
+        return None
+    return status.st_size, status.st_mtime_ns
+
+
+def describe(folder: Path, name: str, before: tuple[int, int] | None) -> dict[str, Any]:
+    """The file that was explained, given its stamp from before it was read."""
     with (folder / name).open("rb") as file:
-        status = os.fstat(file.fileno())
         digest = hashlib.file_digest(file, "sha256").hexdigest()
-    return {"name": name, "size": status.st_size, "modified_ns": status.st_mtime_ns, "sha256": digest}
+    if before is None or stamp(folder / name) != before:
+        raise OSError("The file changed while it was being explained. Run again once it is complete.")
+    return {"name": name, "size": before[0], "modified_ns": before[1], "sha256": digest}
 
 
 def has_changed(folder: Path, source: dict[str, Any]) -> bool:
     """The content is read only if the size or time differs, as the time does after a copy."""
+    now = stamp(folder / source["name"])
     try:
-        status = (folder / source["name"]).stat()
-        if (status.st_size, status.st_mtime_ns) == (source["size"], source["modified_ns"]):
-            return False
-        return bool(describe(folder, source["name"])["sha256"] != source["sha256"])
+        same = now == (source["size"], source["modified_ns"])
+        return not same and describe(folder, source["name"], now)["sha256"] != source["sha256"]
     except OSError:  # the result stands until the file can be read and proves different
         return False

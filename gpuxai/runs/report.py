@@ -26,7 +26,7 @@ _SHOWN_SETTINGS = ("method", "output", "budget", "tolerance", "segments", "n_seg
 
 def _thumbnail(explanation: Explanation, side: int) -> str:
     """The picture beside its overlay, as base64 WebP."""
-    pair = np.concatenate([at_most(explanation, side)[0], overlay(explanation, 0, side)], 1)
+    pair = np.concatenate([at_most(explanation, 0, side)[0], overlay(explanation, 0, side)], 1)
     buffer = io.BytesIO()
     Image.fromarray(pair).save(buffer, "WEBP", quality=60, method=1)
     return base64.b64encode(buffer.getvalue()).decode()
@@ -52,7 +52,10 @@ def write_report(run: "Run", path: Path) -> None:
             row = Row.of(name, explanation)._asdict()
             row = {key: None if isinstance(v, float) and not math.isfinite(v) else v for key, v in row.items()}
             row |= {"group": explanation.predicted.target, "units": text.units(explanation)}
-            row |= {"limit": colour_limit(explanation, 0), "picture": _thumbnail(explanation, side)}
+            row |= {
+                "limit": colour_limit(explanation, 0, at_most(explanation, 0, side)[2]),
+                "picture": _thumbnail(explanation, side),
+            }
             file.write(_data("item", row))
             advance(1)
         file.write(tail)

@@ -4,7 +4,7 @@ import collections
 import os
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import closing
+from contextlib import ExitStack, closing
 from pathlib import Path
 from typing import Any
 
@@ -56,15 +56,20 @@ def run(
     workers = None if workers is None else whole_number("workers", workers, 0)
     folder, store = Path(folder), Store(Path(out))
     settings = describe(explainer, request, target)
-    with join(explainer._model.device(torch.device("cpu"))) as team:
-        pending, n_done = team.gather(lambda: ([], 0) if team.rank else _plan(folder, store, settings, redo_changed))[0]
+    with join(explainer._model.device(torch.device("cpu"))) as team, ExitStack() as held:
+
+        def plan() -> tuple[list[str], int]:
+            names = images.find_images(folder)
+            held.enter_context(store.locked())
+            return _plan(folder, names, store, settings, redo_changed)
+
+        pending, n_done = team.gather(lambda: ([], 0) if team.rank else plan())[0]
         team.gather(lambda: _check_settings(store, settings))
         share = pending[team.rank :: team.size]
         # The first process shows the whole run's progress, taking the others to be as fast as itself.
         with progress_bar(False if team.rank else progress, n_done + len(pending), "image", n_done) as advance:
-            team.gather(
-                lambda: _work(explainer, request, target, workers, folder, share, store, lambda: advance(team.size))
-            )
+            _work(explainer, request, target, workers, folder, share, store, lambda: advance(team.size))
+        team.gather(lambda: None)  # wait for the others; a process that fails ends at once, and torchrun ends them
     return Run(store.folder)
 
 
@@ -81,13 +86,16 @@ def _check_settings(store: Store, settings: dict[str, Any]) -> None:
         )
 
 
-def _plan(folder: Path, store: Store, settings: dict[str, Any], redo_changed: bool) -> tuple[list[str], int]:
+def _plan(
+    folder: Path, names: list[str], store: Store, settings: dict[str, Any], redo_changed: bool
+) -> tuple[list[str], int]:
     """The names still to explain, and the number done."""
-    names = images.find_images(folder, skip=store.folder)
     stored = store.settings()
     done, failures = store.scan() if stored else ({}, {})
     if done:  # until something is finished there is nothing to contradict, and a mistaken option can be mended
         _check_settings(store, settings)
+        if done.keys().isdisjoint(names):
+            raise ValueError(f"{str(store.folder)!r} holds the results of other images than these. Use another folder.")
     changed = [name for name in names if name in done and images.has_changed(folder, done[name])]
     if changed and not redo_changed:
         raise ValueError(
@@ -117,19 +125,22 @@ def _work(
     def keep(name: str, outcome: Explanation | Exception) -> None:
         if isinstance(outcome, Explanation):
             try:
-                source = images.describe(folder, name)
+                source = images.describe(folder, name, stamps[name])
             except OSError as error:
                 outcome = error
             else:
                 return store.add(source, outcome)
         store.add_failure(name, one_line(outcome))
 
+    stamps = {name: images.stamp(folder / name) for name in names}
     source = Source([folder / name for name in names], [target] * len(names), None)
     stream = explainer._explain_stream(source, explainer._preparer(source, False, request), request, workers)
     writes: collections.deque[Future[None]] = collections.deque()
     # A thread writes, so that the model never waits for the disk. Leaving the block finishes what it was given.
     with closing(stream), ThreadPoolExecutor(1) as writer:
         for name, outcome in zip(names, stream, strict=True):
+            if isinstance(outcome, RuntimeError):  # a model or device that has broken is no fault of the images
+                describe(explainer, request, target)
             writes.append(writer.submit(keep, name, outcome))
             while writes and (writes[0].done() or len(writes) > 128):
                 writes.popleft().result()

@@ -22,10 +22,10 @@ _EVIDENCE = {
 
 
 def _witness() -> Image.Image:
-    """A fixed picture of coloured waves, on which preprocessing and models are told apart."""
+    """A fixed picture of coloured waves and fine grain, on which preprocessing and models are told apart."""
     y, x = np.mgrid[:256, :320]
     waves = np.stack([np.sin(x / 9 + y / 31), np.sin(y / 5) * np.cos(x / 43), np.sin(np.hypot(x - 90, y - 70) / 13)], 2)
-    return Image.fromarray(np.rint(127.5 + 127 * waves).astype(np.uint8))
+    return Image.fromarray(np.rint(127.5 + 90 * waves + 37 * np.sin(x * y + x**2)[:, :, None]).astype(np.uint8))
 
 
 def describe(explainer: ImageExplainer, request: Request, target: Target) -> dict[str, Any]:
@@ -41,6 +41,7 @@ def describe(explainer: ImageExplainer, request: Request, target: Target) -> dic
         "seed": request.seed,
         "target": witness.target,
         **explainer._identity(witness),
+        "device": explainer._model.device(masker.device).type,
         "input_shape": masker.shape,
         "input": pixels[np.linspace(0, len(pixels) - 1, 101).astype(int)].tolist(),
     }
@@ -53,16 +54,18 @@ def describe(explainer: ImageExplainer, request: Request, target: Target) -> dic
 
 def differences(stored: dict[str, Any], current: dict[str, Any]) -> list[str]:
     """In words. Numbers that were computed may differ by what another device's rounding allows."""
-    keys = [key for key in current if key in stored and not _same(key, stored[key], current[key])]
+    on_cpu = stored.get("device") == current["device"] == "cpu"
+    allowed = {"input": 0.005, "scores": 0.002 if on_cpu and not current["weights"] else 0.02}
+    shared = [key for key in current if key in stored and key != "device"]
+    keys = [key for key in shared if not _same(stored[key], current[key], allowed.get(key))]
     if set(keys) & {"weights", "input", "output"}:  # then other scores are no news
         keys = [key for key in keys if key != "scores"]
     return [_EVIDENCE.get(key) or f"{key} was {stored[key]!r}, and is now {current[key]!r}" for key in keys]
 
 
-def _same(key: str, stored: Any, current: Any) -> bool:
-    if key not in ("input", "scores") or len(stored) != len(current):
+def _same(stored: Any, current: Any, share: float | None) -> bool:
+    if share is None or len(stored) != len(current):
         return bool(stored == current)
     before, now = np.nan_to_num(stored, posinf=0, neginf=0), np.nan_to_num(current, posinf=0, neginf=0)
-    return bool(
-        np.linalg.norm(before - now) <= 0.02 * np.std(before) * len(before) ** 0.5 + 0.005 * np.linalg.norm(before)
-    )
+    scale = np.linalg.norm(before - before.mean()) + np.linalg.norm(before) / 4
+    return bool(np.linalg.norm(before - now) <= share * scale)

@@ -1,7 +1,11 @@
-"""A run's folder. Each item is one atomic file, so there is no index to lose or to lock. See docs/formats.md."""
+"""A run's folder. Each item is one atomic file, so there is no index to lose. See docs/formats.md."""
 
+import errno
 import hashlib
 import json
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -33,16 +37,32 @@ class Store:
         storage.check_format(version, FORMAT, self._settings)
         return settings
 
-    def begin(self, settings: dict[str, Any] | None) -> None:
-        """Make the folder ready for writing, and record the settings if they are given."""
+    @contextmanager
+    def locked(self) -> Iterator[None]:
+        """Keep other runs out. The system drops the lock when this process dies, so a kill leaves none behind."""
         if self.folder.is_file():
             raise NotADirectoryError(f"{str(self.folder)!r} is a file. Name a folder for the results.")
+        self._scratch.mkdir(parents=True, exist_ok=True)
+        with (self._scratch / "lock").open("ab") as file:
+            if sys.platform != "win32":
+                import fcntl
+
+                try:
+                    fcntl.lockf(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                except OSError as error:  # any other error means a disk without locks
+                    if error.errno in (errno.EACCES, errno.EAGAIN):
+                        raise BlockingIOError(
+                            f"Another run is writing to {str(self.folder)!r}. Wait for it, or use another folder."
+                        ) from None
+            yield
+
+    def begin(self, settings: dict[str, Any] | None) -> None:
+        """Make the folder ready for writing, and record the settings if they are given."""
         if not self._settings.exists() and (self._explanations.exists() or self._failures.exists()):
             raise ValueError(
                 f"{str(self.folder)!r} holds 'explanations' or 'failures' but no run.json, so they cannot be "
                 "resumed. Restore that file, or use another folder."
             )
-        self._scratch.mkdir(parents=True, exist_ok=True)
         for leftover in self._scratch.glob(".*.partial"):
             leftover.unlink(missing_ok=True)
         if settings is not None:

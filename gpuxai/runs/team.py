@@ -17,6 +17,7 @@ T = TypeVar("T")
 class Team:
     rank: int = 0
     size: int = 1
+    group: Any = None
 
     def gather(self, work: Callable[[], T]) -> list[T]:
         """Every process's result of `work`. If any fails, all raise its error, rather than wait for it."""
@@ -26,9 +27,9 @@ class Team:
         try:
             own: tuple[T | None, str | None] = work(), None
         except Exception as error:
-            dist.all_gather_object(outcomes, (None, str(error)))
+            dist.all_gather_object(outcomes, (None, str(error)), self.group)
             raise
-        dist.all_gather_object(outcomes, own)
+        dist.all_gather_object(outcomes, own, self.group)
         for rank, (_, cause) in enumerate(outcomes):
             if cause is not None:
                 raise RuntimeError(f"Process {rank} stopped: {cause}")
@@ -42,12 +43,13 @@ def join(device: torch.device) -> Iterator[Team]:
     if not started and not ("RANK" in os.environ and int(os.environ.get("WORLD_SIZE", 1)) > 1):
         yield Team()
         return
+    # The first to finish waits for the last. If one dies, torchrun ends the rest, so no timeout is needed.
+    patience = datetime.timedelta(days=7)
     with torch.cuda.device(device if device.type == "cuda" else -1):  # NCCL sends objects through the current GPU
+        group = dist.new_group(backend="gloo", timeout=patience) if started else None  # the caller's own would time out
         if not started:
-            # The first to finish waits for the last. If one dies, torchrun ends the rest, so no timeout is needed.
-            dist.init_process_group("nccl" if device.type == "cuda" else "gloo", timeout=datetime.timedelta(days=7))
+            dist.init_process_group("nccl" if device.type == "cuda" else "gloo", timeout=patience)
         try:
-            yield Team(dist.get_rank(), dist.get_world_size())
+            yield Team(dist.get_rank(), dist.get_world_size(), group)
         finally:
-            if not started:
-                dist.destroy_process_group()
+            dist.destroy_process_group(group)

@@ -9,7 +9,8 @@ BLOCK = 1024
 ROWS = 8  # masks per program, which share one read of the input
 
 
-@triton.jit  # type: ignore[untyped-decorator]
+# These three change from batch to batch, and each specialisation would be compiled in the middle of a run.
+@triton.jit(do_not_specialize=["masks", "n_masks", "n_features"])  # type: ignore[untyped-decorator]
 def render_kernel(  # type: ignore[no-untyped-def]  # Triton reads annotations as argument types
     out, masks, kept, hidden, feature, n_masks, n_features, n_elements, plane, BLOCK: tl.constexpr, ROWS: tl.constexpr
 ):

@@ -1,0 +1,67 @@
+"""The command that compares methods."""
+
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+import gpuxai
+from gpuxai.atomic import check_destination
+from gpuxai.cli import options as opt
+
+_FIGURE = Path("gpuxai-compare.png")
+
+
+def compare(
+    images: Annotated[list[Path], Argument(metavar="IMAGES...", help="Image files, or folders of them.")],
+    model: opt.Model,
+    methods: Annotated[str, Option(metavar="NAMES", help="Separated by commas.")] = "shap,lime,partition,rise,gradcam",
+    target: Annotated[
+        str | None, Option(metavar="CLASS", help="A class index or name. Default: the predicted.")
+    ] = None,
+    budget: Annotated[int | None, Option(metavar="N", help="Masks for each method. Default: each one's own.")] = None,
+    seed: opt.Seed = 0,
+    device: opt.Device = None,
+    out: Annotated[Path, Option(metavar="FILE", help="The figure to write.")] = _FIGURE,
+    csv: Annotated[Path | None, Option(metavar="FILE", help="The table to write. Default: beside the figure.")] = None,
+    segments: opt.Segments = None,
+    n_segments: opt.NSegments = None,
+    fill: opt.Fill = None,
+    output: opt.Output = None,
+    precision: opt.Precision = None,
+    batch_size: opt.BatchSize = None,
+) -> None:
+    """Compare methods on your model and images: faithfulness, stability, model calls and time."""
+    from gpuxai.maskers.files import read_image
+    from gpuxai.methods import resolve
+    from gpuxai.plots.canvas import check_figure_path
+    from gpuxai.runs.folder import find_images
+
+    # Everything that can be wrong without the model is checked first, as a comparison takes minutes.
+    chosen = [resolve(name.strip()) for name in methods.split(",")]
+    csv = csv or out.with_suffix(".csv")
+    check_figure_path(out)
+    check_destination(csv)
+    files = [file for path in images for file in ([path / n for n in find_images(path)] if path.is_dir() else [path])]
+    files = [file for file in files if file.name != _FIGURE.name]  # left in the folder by an earlier comparison
+    opt.check_distinct(files, [out, csv])
+    for file in files:
+        read_image(file)
+    explainer = opt.load_explainer(
+        model,
+        device=device,
+        segments=segments,
+        n_segments=n_segments,
+        fill=fill,
+        output=output,
+        precision=precision,
+        batch_size=batch_size,
+    )
+    wanted = opt.parse_targets([target] if target else None)
+    comparison = gpuxai.audit.compare(
+        explainer, files, chosen, target=wanted[0] if wanted else None, budget=budget, seed=seed
+    )
+    print(comparison)
+    comparison.to_csv(csv)
+    comparison.plot(out)
+    print(f"Wrote {csv} and {out}")

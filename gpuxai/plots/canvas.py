@@ -1,0 +1,42 @@
+"""Where a figure is drawn: for a file, or for pyplot."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import IO, Any
+
+import matplotlib
+from matplotlib import font_manager
+from matplotlib.backend_bases import FigureCanvasBase
+from matplotlib.figure import Figure
+
+from gpuxai.atomic import check_destination
+
+# Names are users' text, so a dollar sign in one is not mathematics.
+_STYLE: Any = {"text.parse_math": False, "text.usetex": False, "font.size": 10}
+_FALLBACK_FONTS = ("Noto Sans CJK JP", "Arial Unicode MS", "Microsoft YaHei")  # for scripts that the default lacks
+
+
+def check_figure_path(path: str | os.PathLike[str]) -> None:
+    if os.path.splitext(path)[1][1:].lower() not in FigureCanvasBase.get_supported_filetypes():
+        raise ValueError(f"Cannot tell a picture format from {os.fspath(path)!r}. End it in .png, .jpg, .svg or .pdf.")
+    check_destination(path)
+
+
+@contextmanager
+def canvas(target: str | os.PathLike[str] | IO[bytes] | None, width: float, height: float) -> Iterator[Figure]:
+    """A figure that is then written to a path, or to a buffer as PNG. With None, it is left to pyplot."""
+    if isinstance(target, str | os.PathLike):
+        check_figure_path(target)
+    installed = set(font_manager.get_font_names())
+    fonts = [*matplotlib.rcParams["font.family"], *(name for name in _FALLBACK_FONTS if name in installed)]
+    with matplotlib.rc_context(_STYLE | {"font.family": fonts}):
+        if target is not None:
+            yield (figure := Figure((width, height), layout="constrained"))
+            figure.savefig(target, dpi=110, format=None if isinstance(target, str | os.PathLike) else "png")
+            return
+        from matplotlib import pyplot
+
+        yield (figure := pyplot.figure(figsize=(width, height), layout="constrained"))
+    if "inline" in pyplot.get_backend():  # a notebook would show it twice: as a result, and as an open figure
+        pyplot.close(figure)
