@@ -146,11 +146,11 @@ def drop(setting: Setting) -> Iterator[Table]:
 def choosing(setting: Setting) -> Iterator[Table]:
     """Every method at its default budget."""
     explainer = gpuxai.ImageExplainer.from_pretrained("timm/resnet18.a1_in1k", device=setting.device)
-    photos = [subjects.photo(name) for name in ("chelsea.png", "coffee.png", "motorcycle_left.png")]
+    photos = [subjects.photo(name) for name in ("chelsea.png", "motorcycle_left.png")]
     methods = ["shap", "lime", "banzhaf", "partition", "occlusion", "rise", "integrated_gradients", "gradcam", "lrp"]
     comparison = gpuxai.audit.compare(explainer, photos, methods)
     comparison.plot(OUT / "methods.png")
     rows = [
         {key: "" if value is None else value for key, value in score._asdict().items()} for score in comparison.scores
     ]
-    yield Table("Every method on ResNet-18, means over three photos", rows)
+    yield Table("Every method on ResNet-18, means over two photos", rows)

@@ -174,6 +174,8 @@ class Method(ABC):
 class MaskMethod(Method):
     """Chooses masks and reduces their outputs."""
 
+    sums_to_difference: ClassVar[bool] = False  # its values sum to the prediction minus the output with all hidden
+
     @abstractmethod
     def attribute(self, player: Player, effort: Effort) -> list[Attribution]: ...
 

@@ -255,7 +255,7 @@ def test_many_calls_keep_no_tensors(image):
 def test_an_outlying_hidden_input_does_not_excuse_coarse_arithmetic(image, fast_bfloat16):
     model = nn.Sequential(nn.Flatten(), nn.Linear(768, 2), nn.Softmax(1))
     model[1].weight.data[0] += 0.06
-    assert explain(model, image, fill=0.0).record.precision == "full"
+    assert ImageExplainer(model, fill=0.0, n_segments=16).explain(image, "lime", target=0).record.precision == "full"
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")

@@ -85,17 +85,16 @@ def probe_masks(n_features: int, budget: int) -> Tensor:
     return torch.from_numpy(np.concatenate([np.ones((1, n_features), bool), np.zeros((1, n_features), bool), inner]))
 
 
-def error_share(outputs: Tensor, reference: Tensor) -> Tensor:
+def error_share(outputs: Tensor, reference: Tensor, with_base: bool) -> Tensor:
     """The worst target's root-mean-square error over its spread; infinite if an output is not finite.
 
-    The wholly hidden input often lies far from all others, and LIME gives it almost no weight. So the error must
-    also be small beside the spread without it.
+    The wholly hidden input often lies far from all others. It widens the spread only `with_base`: for a method
+    whose values account for that whole gap.
     """
-    shares = []
-    for ours, theirs in ((outputs, reference), (_partly_kept(outputs), _partly_kept(reference))):
-        error = (ours - theirs).square().mean(0).sqrt()
-        shares.append(torch.where(error == 0, 0.0, error / theirs.std(0)))
-    return torch.cat(shares).nan_to_num(torch.inf, torch.inf).max()
+    if not with_base:
+        outputs, reference = _partly_kept(outputs), _partly_kept(reference)
+    error = (outputs - reference).square().mean(0).sqrt()
+    return torch.where(error == 0, 0.0, error / reference.std(0)).nan_to_num(torch.inf, torch.inf).max()
 
 
 def _partly_kept(rows: Tensor) -> Tensor:

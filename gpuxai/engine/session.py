@@ -141,7 +141,7 @@ class Session:
             except (RuntimeError, MemoryError) as error:
                 self._batcher.halve(self._batcher.size, error)
 
-    def tables(self, games: Sequence[ProbedGame], tolerance: float | None) -> Iterator[Table]:
+    def tables(self, games: Sequence[ProbedGame], tolerance: float | None, with_base: bool) -> Iterator[Table]:
         """Seat each game at the fastest variant of the model that its own probe allows.
 
         Finish with one table before asking for the next: their variants share one copy of the weights.
@@ -151,7 +151,7 @@ class Session:
             waiting = [game for game in games if game.tunable and game.exact == exact]
             forced = self._model.precision not in ("auto", "full") and not exact
             for tuning in self._model.tunings(self._device, games[0].masker.shape, exact) if waiting else ():
-                variant, errors = self._try(tuning, waiting)
+                variant, errors = self._try(tuning, waiting, with_base)
                 coarse = tuning.half is not None or (self._model.dtype or torch.float32).itemsize == 2
                 limit = probe.SHARE_FOR_16_BITS if coarse and not exact else probe.SHARE_FOR_ROUNDING
                 limit = 1e300 if forced else min(limit, (tolerance or 1) / 2)
@@ -175,7 +175,7 @@ class Session:
         if as_given:
             yield self._table(as_given, self._given)
 
-    def _try(self, tuning: Tuning, games: Sequence[ProbedGame]) -> tuple[Variant | None, list[float]]:
+    def _try(self, tuning: Tuning, games: Sequence[ProbedGame], with_base: bool) -> tuple[Variant | None, list[float]]:
         for game in games:
             game.n_evals += len(game.probe_masks)
         try:
@@ -185,7 +185,9 @@ class Session:
             )
         except Exception:  # it ran as given a moment ago, so whatever failed is this tuning's fault
             return None, [torch.inf] * len(games)
-        errors = [probe.error_share(fast, game.probe_outputs) for fast, game in zip(outputs, games, strict=True)]
+        errors = [
+            probe.error_share(fast, game.probe_outputs, with_base) for fast, game in zip(outputs, games, strict=True)
+        ]
         return variant, torch.stack(errors).tolist()
 
     def _table(self, games: Sequence[ProbedGame], variant: Variant) -> Table:

@@ -61,7 +61,7 @@ class Explainer:
             session = Session(self._model, items[0].masker)
             games = self._open(session, items)
             masks_of, outputs = dict(zip(map(id, games), masks, strict=True)), {}
-            for table in session.tables(games, None):
+            for table in session.tables(games, None, with_base=True):
                 played = table.play({place: masks_of[id(game)] for place, game in enumerate(table.games)})
                 outputs.update({id(game): played[place].cpu() for place, game in enumerate(table.games)})
             return [outputs[id(game)] for game in games]

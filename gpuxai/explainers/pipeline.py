@@ -37,7 +37,7 @@ def explain_games(
     if isinstance(method, GradientMethod):
         found = {id(game): _by_gradients(session, game, item_of[id(game)], method) for game in games}
     elif isinstance(method, MaskMethod):
-        for table in session.tables(games, request.tolerance):
+        for table in session.tables(games, request.tolerance, method.sums_to_difference):
             effort = Effort([item_of[id(game)].budget for game in table.games], request.tolerance, request.seed)
             found.update(zip(map(id, table.games), method.attribute(table, effort), strict=True))
             del table  # with its copy of the weights, before the next one is made

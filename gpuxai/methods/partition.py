@@ -127,6 +127,7 @@ class Partition(MaskMethod):
     """
 
     name = "partition"
+    sums_to_difference = True
 
     def budgets(self, features: Features) -> Budgets:
         n = features.n_features

@@ -17,6 +17,7 @@ class Shap(LeastSquares):
     """
 
     name = "shap"
+    sums_to_difference = True
 
     def attribute(self, player: Player, effort: Effort) -> list[Attribution]:
         return estimate(ShapleyLaw(), self.estimator, player, effort)
