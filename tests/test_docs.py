@@ -1,0 +1,29 @@
+"""The Python in the docs runs, with a tiny model in place of each download."""
+
+import re
+from pathlib import Path
+
+import pytest
+
+import gpuxai
+from tests import models
+
+ROOT = Path(__file__).parent.parent
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_code_runs_and_links_lead_somewhere(page, photo, tmp_path, monkeypatch):
+    text = page.read_text(encoding="utf-8")
+    for link in re.findall(r"\]\((?!http)([^)#]+)", text):
+        assert (page.parent / link).exists(), link
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(gpuxai.ImageExplainer, "from_pretrained", lambda name: models.explainer())
+    (tmp_path / "photos").mkdir()
+    for name in ("cat.jpg", "photos/cat.jpg"):
+        photo.save(name)
+    explainer, (model, transform) = models.explainer(), models.pair()
+    names = {"gpuxai": gpuxai, "explainer": explainer, "model": model, "transform": transform, "dataset": [(photo, 1)]}
+    names |= {"names": ["tabby", "b", "c", "d"], "explanation": explainer.explain(photo)}
+    for code in re.findall(r"```python\n(.*?)```", text, re.DOTALL):
+        exec(code, names)
