@@ -31,7 +31,10 @@ def compare(
     precision: opt.Precision = None,
     batch_size: opt.BatchSize = None,
 ) -> None:
-    """Compare methods on your model and images: faithfulness, stability, model calls and time."""
+    """Compare methods on your own model and images.
+
+    It reports each one's faithfulness, stability, model calls and time.
+    """
     from gpuxai.maskers.files import read_image
     from gpuxai.methods import resolve
     from gpuxai.plots.canvas import check_figure_path

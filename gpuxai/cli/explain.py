@@ -74,7 +74,10 @@ def demo(
     device: opt.Device = None,
     out: Annotated[Path, Option(metavar="FILE", help="The figure to write.")] = Path("gpuxai-demo.png"),
 ) -> None:
-    """Explain scikit-image's photo of a cat with a pretrained ResNet-18 (a 47 MB download)."""
+    """Explain a photo of a cat, and write a figure.
+
+    The photo is scikit-image's, and the model a pretrained ResNet-18 (a 47 MB download).
+    """
     import skimage.data
 
     explain(Path(skimage.data.data_dir) / "chelsea.png", DEMO_MODEL, method, budget=budget, device=device, out=out)
