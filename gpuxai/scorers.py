@@ -30,9 +30,12 @@ class Box:
     Args:
         box: centre x, centre y, width and height, as shares of the model's input, like a row of `pred_boxes`.
         label: the object's class index.
+        sigmoid: whether classes are scored by sigmoids, as in Deformable DETR and RT-DETR, and not by a softmax with a
+            last class for "no object". It is needed for all but Hugging Face's DETR, YOLOS and Table Transformer.
     """
 
-    def __init__(self, box: Sequence[float] | Tensor, label: int) -> None:
+    def __init__(self, box: Sequence[float] | Tensor, label: int, *, sigmoid: bool | None = None) -> None:
+        self.sigmoid = sigmoid
         self.box = torch.as_tensor(box, dtype=torch.float32).detach().cpu().flatten()
         self.label = whole_number("label", int(label) if isinstance(label, Tensor) else label, 0)
         if len(self.box) != 4 or not ((self.box >= 0) & (self.box <= 1)).all() or not self.box[2:].all():
@@ -43,12 +46,17 @@ class Box:
     def __call__(self, result: Any) -> Tensor:
         logits, boxes = _part(result, ["logits"], "Box"), _part(result, ["pred_boxes"], "Box")
         _check_label(self.label, logits.shape[2])
+        if self.sigmoid is None and not type(result).__name__.startswith(("Detr", "Yolos", "TableTransformer")):
+            raise ValueError(
+                "Detectors differ in how they score classes. Pass Box(..., sigmoid=True), or False for a softmax."
+            )
+        probabilities = logits.sigmoid() if self.sigmoid else logits.softmax(2)
         self.box = box = self.box.to(boxes.device)
         low = torch.maximum(boxes[..., :2] - boxes[..., 2:] / 2, box[:2] - box[2:] / 2)
         high = torch.minimum(boxes[..., :2] + boxes[..., 2:] / 2, box[:2] + box[2:] / 2)
         common = (high - low).clamp_min(0).prod(2)
         overlap = common / (boxes[..., 2:].prod(2) + box[2:].prod() - common)
-        return (logits.softmax(2)[:, :, self.label] * overlap).amax(1)
+        return (probabilities[:, :, self.label] * overlap).amax(1)
 
 
 class Region:
@@ -62,8 +70,8 @@ class Region:
     def __init__(self, mask: Any, label: int = 0) -> None:
         self.mask = torch.as_tensor(mask).detach().cpu().float()
         self.label = whole_number("label", int(label) if isinstance(label, Tensor) else label, 0)
-        if self.mask.ndim not in (2, 3) or not self.mask.any():
-            raise ValueError("The mask must be [H, W], or [Z, H, W] for a volume, and true somewhere.")
+        if self.mask.ndim not in (2, 3) or not self.mask.any() or not ((self.mask >= 0) & (self.mask <= 1)).all():
+            raise ValueError("The mask must be [H, W], or [Z, H, W] for a volume, of booleans, and true somewhere.")
 
     def __call__(self, result: Any) -> Tensor:
         logits = result.float() if isinstance(result, Tensor) else _part(result, ["logits", "out"], "Region")

@@ -86,3 +86,14 @@ def test_compare(image, tmp_path):
         rows = list(csv.DictReader(file))
     assert (len(rows), float(rows[0]["insertion"]), rows[-1]["method"]) == (6, shap.insertion, "random order")
     assert len(comparison.plot(tmp_path / "a.png").axes) == 12
+
+
+def test_a_window_method_is_ranked_by_its_own_values_where_cells_differ_in_size(image):
+    explainer = ImageExplainer(linear, fill=0.0)
+    result = explainer.explain(image, "occlusion")
+    ours, plain = (
+        audit.curves(explainer, image, heatmap, target=np.int64(0)) for heatmap in (result, result.heatmap())
+    )
+    assert_close(ours.deletion, plain.deletion)
+    with pytest.raises(ValueError, match="does not fit"):
+        audit.curves(explainer, image, torch.rand(10, 16, 16))

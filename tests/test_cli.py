@@ -1,5 +1,6 @@
 """The commands, and what importing the package does."""
 
+import os
 import subprocess
 import sys
 import warnings
@@ -84,7 +85,8 @@ from gpuxai import *
 assert settings() == before
 print({"matplotlib", "timm", "captum", "pandas", "triton", "scipy"} & set(sys.modules) - loaded)
 """
-    assert subprocess.check_output([sys.executable, "-c", script], text=True).strip() == "set()"
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
+    assert subprocess.check_output([sys.executable, "-c", script], env=environment, text=True).strip() == "set()"
 
 
 def test_run_and_report(command, tmp_path):

@@ -133,3 +133,18 @@ def test_running_out_of_memory_halves_the_steps_at_once(image):
 def test_models_that_a_method_cannot_handle_are_refused(image, make, method, message):
     with pytest.raises(ValueError, match=message):
         ImageExplainer(make()).explain(image, method)
+
+
+@pytest.mark.parametrize("options", [{"global_pool": "map"}, {"img_size": 70, "dynamic_img_size": False}])
+def test_gradcam_is_not_misled_by_a_pooled_token_or_a_margin(options):
+    model = timm.create_model("test_vit", **({"img_size": 64} | options)).eval()
+    image, explainer = torch.randn(3, *model.patch_embed.img_size), ImageExplainer(model)
+    layer = "norm" if model.attn_pool else "blocks.5.norm1"
+    assert torch.equal(*(explainer.explain(image, method).heatmap() for method in ("gradcam", GradCam(layer=layer))))
+
+
+def test_lrp_refuses_a_model_that_tracing_changes(image):
+    model = oracles.conv_net()
+    model.register_forward_pre_hook(lambda module, args: (args[0] * 4 - 2,))
+    with pytest.raises(ValueError, match="other scores"):
+        ImageExplainer(model).explain(image, "lrp")

@@ -175,3 +175,9 @@ def test_a_megapixel_multispectral_image():
     image = torch.rand(6, 1024, 1024)
     result = ImageExplainer(lambda batch: batch[:, 5, -99:, :99].mean((1, 2)), fill=0.0, **GRID).explain(image)
     assert_close(result.values[0], torch.tensor([0, 0, image[5, -99:, :99].mean(), 0]))
+
+
+@pytest.mark.parametrize("options", [{"properties": "colour"}, {"fill": "black"}])
+def test_colours_are_not_guessed_for_a_normalised_input(image, options):
+    with pytest.raises(ValueError, match="preprocess="):
+        ImageExplainer(oracles.conv_net(), **options).explain(image - 0.5)

@@ -131,7 +131,7 @@ def test_every_method_finds_a_planted_patch_in_a_picture_that_is_not_square(phot
         (lambda: explain_game(torch.sum, 9, "partition", tolerance=0.1), "cannot work to a tolerance"),
         (lambda: explain_game(torch.sum, 9, "occlusion", budget=5), "the least is 12"),
         (lambda: explain_game(lambda masks: masks.sum(1), 9, "gradcam"), "pixels of an image"),
-        (lambda: Occlusion(cells=4, window=5), "window must be"),
+        (lambda: Occlusion(window=0), "window must be"),
         (lambda: Rise(keep=1), "keep must be"),
     ],
 )

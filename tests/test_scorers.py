@@ -16,7 +16,10 @@ def test_a_box_scores_the_best_query_by_probability_times_overlap():
     boxes = torch.tensor([[[0.9, 0.9, 0.1, 0.1], [0.5, 0.25, 0.5, 0.5], [0.25, 0.25, 0.5, 0.5]]])
     logits = torch.tensor([[[0.99, 0.01], [0.9, 0.1], [0.2, 0.8]]]).log()
     result = SimpleNamespace(logits=logits, pred_boxes=boxes)
-    assert [Box(boxes[0, 2], label)(result).item() for label in (0, 1)] == pytest.approx([0.9 / 3, 0.8])
+    assert [Box(boxes[0, 2], label, sigmoid=False)(result).item() for label in (0, 1)] == pytest.approx([0.9 / 3, 0.8])
+    assert Box(boxes[0, 2], 1, sigmoid=True)(result).item() == pytest.approx(0.8 / 1.8)
+    with pytest.raises(ValueError, match="sigmoid=True"):
+        Box(boxes[0, 2], 1)(result)
 
 
 def test_a_region_is_explained_by_the_pixels_that_decide_it(image):

@@ -81,7 +81,7 @@ def accuracy(setting: Setting) -> Iterator[Table]:
                 trial = Trial(subject, output, pool)
                 found, pool = errors_of(trial, shapiq), trial.pool
                 for (method, name, budget), error in found.items():
-                    errors[method, name][f"{output}, {budget:,}"].append(error)
+                    errors[method, name][f"{output}, {budget:,}"] += [error] * trial.truth[method].usable
                 for key, hits in coverage_of(trial):
                     covered[key].append(hits)
                 pool.save()
@@ -154,7 +154,7 @@ def race(setting: Setting) -> Iterator[Table]:
         trial.pool.save()
         ours, peer = _real_runs(subject, trial, device)
         row: dict[str, Any] = {"game": subject.name}
-        for method in METHODS:
+        for method in (method for method in METHODS if trial.truth[method].usable):
             calls = calls_to_reach(theirs[method][1000], ladder[method])
             if not rows:
                 ours(method, calls), peer(method, 256)  # imports, and the choice of kernels
@@ -169,6 +169,7 @@ def race(setting: Setting) -> Iterator[Table]:
                 )
         rows.append(row)
         subject.network.cpu()
-    means = {f"{method}: speed-up": geometric_mean(row[f"{method}: speed-up"] for row in rows) for method in METHODS}
+    columns = [f"{method}: speed-up" for method in METHODS]
+    means = {column: geometric_mean(row[column] for row in rows if column in row) for column in columns}
     draw_curves(curves, OUT / "accuracy.png")
     yield Table("Time to the error that the peer has after 1,000 calls", [*rows, {"game": "geometric mean"} | means])

@@ -27,6 +27,11 @@ class Truth:
     def own_error(self) -> float:
         return float(np.sum(self.stderr**2) / np.sum(self.values**2))
 
+    @property
+    def usable(self) -> bool:
+        """Where nearly every mask gives a probability of 0, even a long run leaves too much noise to judge by."""
+        return self.own_error < 0.2
+
     def error(self, values: Any) -> float:
         """Relative squared error, less the part that is the truth's own."""
         noise = np.sum(self.stderr**2)

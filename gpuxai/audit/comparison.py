@@ -70,14 +70,19 @@ def _labelled(methods: Sequence[str | Method]) -> Mapping[str, Method]:
     chosen = [resolve(method) for method in ([methods] if isinstance(methods, str | Method) else methods)]
     if not chosen or len(set(chosen)) < len(chosen):
         raise ValueError("Name at least one method to compare, and each only once.")
-    names = [method.name for method in chosen]
-    return {method.name if names.count(method.name) == 1 else repr(method): method for method in chosen}
+    return {_label(method): method for method in chosen}
+
+
+def _label(method: Method) -> str:
+    """Its name, and the options that differ from the defaults."""
+    defaults = vars(type(method)())
+    return " ".join([method.name, *(f"{key}={value}" for key, value in vars(method).items() if value != defaults[key])])
 
 
 def compare(
     explainer: ImageExplainer,
     images: Iterable[Any],
-    methods: Sequence[str | Method] = DEFAULT_METHODS,
+    methods: Sequence[str | Method] | None = None,
     *,
     target: int | str | None = None,
     budget: int | None = None,
@@ -87,9 +92,12 @@ def compare(
 ) -> Comparison:
     """Explain each image with each method, and judge the results by `curves` and by a second seed.
 
-    `budget` applies to every method that chooses its masks; by default each has its own.
+    `methods` are by default those of `DEFAULT_METHODS` that the explainer's options allow. `budget` applies to every
+    method that chooses how many masks to use; by default each has its own.
     """
-    labelled = _labelled(methods)
+    usable = [name for name in DEFAULT_METHODS if explainer._objection(resolve(name)) is None]
+    labelled = _labelled(usable if methods is None else methods)
+    explainer._check_several(images)
     if isinstance(images, str | os.PathLike) or not (images := list(images)):
         raise ValueError("compare takes a list of at least one image.")
     rows: dict[str, list[tuple[float, ...]]] = {label: [] for label in [*labelled, "random order"]}
@@ -110,8 +118,7 @@ def compare(
                 found[label] = result = explainer.explain(image, method, seed=seed, **settings)
                 seconds = time.perf_counter() - start
                 judged = curves(explainer, image, result, n_random=2 * (len(found) == 1), seed=seed, **options)
-                shape = tuple(result.heatmap().shape)
-                steady = agreement([per_pixel(result, shape), per_pixel(other or result, shape)])
+                steady = agreement([per_pixel(one, result.heatmap()[None]) for one in (result, other or result)])
                 rows[label].append((judged.deletion_area, judged.insertion_area, steady, result.n_evals, seconds))
                 if judged.random_area is not None:
                     rows["random order"].append((judged.random_area,) * 2)

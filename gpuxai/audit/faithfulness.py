@@ -79,6 +79,7 @@ def curves(
         steps: each curve hides or shows the pixels in this many equal parts.
         n_random: the random orders to average for comparison.
     """
+    target = target.item() if target is not None and hasattr(target, "item") else target  # what argmax returns
     if isinstance(heatmap, Explanation):
         target = heatmap.targets[heatmap.row(target)]
     elif not isinstance(target, int | str | None):
@@ -89,7 +90,7 @@ def curves(
     steps = min(whole_number("steps", steps, 1, 10_000), n_pixels)
     generator = torch.Generator().manual_seed(whole_number("seed", seed, 0))
     # Random regions, not pixels: scattered pixels are noise that wrecks any prediction, and would flatter chance.
-    rankings = [per_pixel(heatmap, shape, target if isinstance(target, int) else None)]
+    rankings = [per_pixel(heatmap, masker.planes, target if isinstance(target, int) else None)]
     rankings += [
         torch.randperm(masker.n_regions, generator=generator)[masker.segments]
         for _ in range(whole_number("n_random", n_random, 0))

@@ -37,31 +37,37 @@ def _subject(
     """The model's input, and a function from one like it and a seed to a heatmap. Regions and target stay fixed."""
     preprocessed = options.pop("preprocessed", False)
     masker = cast(ImageMasker, explainer._item(image, None, options.get("segments"), preprocessed).masker)
-    shape, model_input = tuple(masker.segments.shape), from_planes(masker.planes, masker.axes).to(masker.device)
+    model_input = from_planes(masker.planes, masker.axes).to(masker.device)
     if callable(method):
         if options:
             raise TypeError(f"{', '.join(options)} cannot be passed on to a function. Set them inside it.")
-        return model_input, lambda x, seed: per_pixel(method(x.clone()), shape)
+        return model_input, lambda x, seed: per_pixel(method(x.clone()), masker.planes)
     if not isinstance(resolve(method), GridMethod):
         options["segments"] = masker.segments
 
     def heatmap(x: Tensor, seed: int) -> Tensor:
         explanation = explainer.explain(x, method, seed=seed, preprocessed=True, **options)
         options["target"] = explanation.targets[0]
-        return per_pixel(explanation, shape)
+        return per_pixel(explanation, masker.planes)
 
     return model_input, heatmap
 
 
 def stability(
-    explainer: ImageExplainer, image: Any, method: AnyMethod = "shap", *, repeats: int = 3, **options: Any
+    explainer: ImageExplainer,
+    image: Any,
+    method: AnyMethod = "shap",
+    *,
+    repeats: int = 3,
+    seed: int = 0,
+    **options: Any,
 ) -> float:
     """The mean correlation between the heatmaps of different seeds: 1 if the seed makes no difference.
 
     `options` go to `explain`. A function given as the method is called `repeats` times, and draws its own randomness.
     """
     model_input, heatmap = _subject(explainer, image, method, options)
-    return agreement([heatmap(model_input, seed) for seed in range(whole_number("repeats", repeats, 2))])
+    return agreement([heatmap(model_input, seed + turn) for turn in range(whole_number("repeats", repeats, 2))])
 
 
 @dataclass(frozen=True)

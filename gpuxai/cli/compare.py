@@ -15,7 +15,7 @@ _FIGURE = Path("gpuxai-compare.png")
 def compare(
     images: Annotated[list[Path], Argument(metavar="IMAGES...", help="Image files, or folders of them.")],
     model: opt.Model,
-    methods: Annotated[str, Option(metavar="NAMES", help="Separated by commas.")] = "shap,lime,partition,rise,gradcam",
+    methods: Annotated[str | None, Option(metavar="NAMES", help="Default: shap,lime,partition,rise,gradcam.")] = None,
     target: Annotated[
         str | None, Option(metavar="CLASS", help="A class index or name. Default: the predicted.")
     ] = None,
@@ -41,7 +41,7 @@ def compare(
     from gpuxai.runs.folder import find_images
 
     # Everything that can be wrong without the model is checked first, as a comparison takes minutes.
-    chosen = [resolve(name.strip()) for name in methods.split(",")]
+    chosen = None if methods is None else [resolve(name.strip()) for name in methods.split(",")]
     csv = csv or out.with_suffix(".csv")
     check_figure_path(out)
     check_destination(csv)

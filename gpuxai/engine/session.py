@@ -116,7 +116,7 @@ class Session:
         def scores(batch: Tensor) -> Tensor:
             game.n_evals += len(batch)
             result = forward(batch.clone())  # the model may write to its input
-            if not result.requires_grad:
+            if batch.requires_grad and not result.requires_grad:
                 raise ValueError(
                     "The model's scores carry no gradients. Remove any no_grad or NumPy from it, or use 'shap'."
                 )

@@ -31,7 +31,9 @@ class Link:
 
         self._own = torch.where(self._bounded, outputs.logit(_LEAST_PROBABILITY), outputs)
         slope = torch.where(self._bounded, outputs * (1 - outputs), 1.0) + 1e-30
-        self.saturated = (slope < 1e-6).all(1)  # [G, T]: no probability is measurably away from 0 or 1
+        # [G, T]: no probability is measurably away from 0 or 1, or too few outputs differ from an end to learn from.
+        moved = torch.minimum(*(((outputs != outputs[:, end, None]) & self._rows).sum(1) for end in (0, 1)))
+        self.saturated = (slope < 1e-6).all(1) | (moved < 8)
         slope = slope / self._mean(slope)
         self._slope = (slope * self._targets).sum(2, keepdim=True) / self._targets.sum(2, keepdim=True)
 

@@ -36,7 +36,7 @@ class Refined:
         if constant.all():
             return "the game is constant"
         if self.saturated[index, : len(constant)].all():
-            return "the probabilities are saturated"
+            return "the outputs are saturated"
         return "plain regression had less held-out error" if self.sound[index] else "the factorisation failed"
 
 

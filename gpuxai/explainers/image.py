@@ -205,14 +205,17 @@ class ImageExplainer(Explainer):
             segments: one map for each image.
             workers: processes that decode and segment ahead of the model; by default, what the cores allow.
         """
-        shape = tuple(getattr(images, "shape", ()))
-        shape = shape[1:] if self._reader.volume else shape
-        if isinstance(images, Tensor | np.ndarray) and len(shape) in (2, 3) and (len(shape) == 2 or min(shape) <= 4):
-            raise ValueError(f"Shape {list(shape)} looks like one image. Use explain, or give a batch [N, C, H, W].")
+        self._check_several(images)
         request = Request.of(method, budget, tolerance, seed)
         source = Source(images, targets, segments, 5 if self._reader.volume else 4, shareable=bool(workers))
         workers = None if workers is None else whole_number("workers", workers, 0)
         return self._explain_many(source, self._preparer(source, preprocessed, request), request, workers, progress)
+
+    def _check_several(self, images: Any) -> None:
+        shape = tuple(getattr(images, "shape", ()))
+        shape = shape[1:] if self._reader.volume else shape
+        if isinstance(images, Tensor | np.ndarray) and len(shape) in (2, 3) and (len(shape) == 2 or min(shape) <= 4):
+            raise ValueError(f"Shape {list(shape)} looks like one image. Use explain, or give a batch [N, C, H, W].")
 
     def _preparer(self, source: Source, preprocessed: bool, request: Request) -> Callable[[Ticket], Item]:
         return functools.partial(self._prepare_ticket, source, preprocessed, request)
@@ -221,21 +224,24 @@ class ImageExplainer(Explainer):
         return self._prepare(*source.fetch(ticket), ticket.segments, preprocessed, request)
 
     def _prepare(self, image: Any, target: Target, segments: Any, preprocessed: bool, request: Request) -> Item:
-        method, reader = request.method, self._reader
-        if isinstance(method, GradientMethod | GridMethod) and reader.properties:
-            raise ValueError(
-                f"The method {method.name!r} has no place for properties. Use 'shap', 'lime' or 'partition'."
-            )
-        if isinstance(method, GradientMethod) and reader.patch:
-            raise ValueError(f"The method {method.name!r} hides nothing, so it cannot drop tokens. Use another fill.")
+        method = request.method
+        if objection := self._objection(method):
+            raise ValueError(objection)
         item = self._item(
             image, target, segments, preprocessed, method.cells if isinstance(method, GridMethod) else None
         )
         return replace(item, budget=request.budget_for(item.masker))
 
+    def _objection(self, method: Method) -> str | None:
+        if isinstance(method, GradientMethod | GridMethod) and self._reader.properties:
+            return f"The method {method.name!r} has no place for properties. Use 'shap', 'lime' or 'partition'."
+        if isinstance(method, GradientMethod) and self._reader.patch:
+            return f"The method {method.name!r} hides nothing, so it cannot drop tokens. Use another method or fill."
+        return None
+
     def _item(self, image: Any, target: Target, segments: Any, preprocessed: bool, cells: int | None = None) -> Item:
         reading = self._reader.read(image, segments, preprocessed, cells)
-        origin = "given" if segments is not None else "grid" if cells else self._masking["segments"]
+        origin = "given" if segments is not None else "cells" if cells else self._masking["segments"]
         return Item(
             masker=reading.masker,
             budget=2,

@@ -52,6 +52,8 @@ def _by_gradients(session: Session, game: ProbedGame, item: Item, method: Gradie
     pixels = pixels.to("cpu", torch.float64)
     if not pixels.isfinite().all():
         raise ValueError("The model's gradients hold NaN or infinity. Use a method that only hides, such as 'shap'.")
+    if (pixels.flatten(1).amax(1) == pixels.flatten(1).amin(1)).any():
+        warnings.warn(f"The {method.name} map is flat, so it says nothing. Try another layer or method.", stacklevel=2)
     return Attribution(
         values=pixels.new_zeros(len(pixels), game.n_features).index_add_(1, item.segments.flatten(), pixels.flatten(1)),
         base=game.ends[1].cpu(),

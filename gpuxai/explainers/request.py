@@ -40,7 +40,7 @@ class Request:
         if budget < least:
             raise ValueError(
                 f"A budget of {budget} is too small for {n_features} features: the least is {least}. "
-                "Raise the budget, or use fewer features."
+                "Raise the budget, or use fewer features (fewer cells, for occlusion)."
             )
         most = min(MAX_BUDGET, MAX_MASK_ENTRIES // n_features)
         if budget > most:

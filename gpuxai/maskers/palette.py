@@ -16,14 +16,15 @@ class Palette:
 
     matrix: Tensor  # [C, C]
     black: Tensor  # [C]
+    certain: bool = True  # and so fit to make model inputs with, not only pictures
 
     @staticmethod
-    def between(black: Tensor, white: Tensor) -> "Palette":
-        return Palette(torch.where(white != black, white - black, 1.0).diag(), black)
+    def between(black: Tensor, white: Tensor, certain: bool = True) -> "Palette":
+        return Palette(torch.where(white != black, white - black, 1.0).diag(), black, certain)
 
     @staticmethod
     def guess(planes: Tensor) -> "Palette":
-        """From the range of an image `[C, H, W]`. A wrong guess changes the picture shown, never the model's input."""
+        """From the range of an image `[C, H, W]`. Only 0 to 1 and 0 to 255 are taken as certain."""
         values = planes.float().flatten(1)
         lows, highs = values.amin(1), values.amax(1)
         low, high, ones = float(lows.min()), float(highs.max()), torch.ones_like(lows)
@@ -32,13 +33,13 @@ class Palette:
         if low >= -0.1 and high <= 1.1:  # resampling overshoots a little
             return Palette.between(0 * ones, ones)
         if low >= -1.01 and high <= 1.01:
-            return Palette.between(-ones, ones)
+            return Palette.between(-ones, ones, certain=False)
         if len(planes) == 3:
             mean, std = ones.new_tensor(_IMAGENET_MEAN), ones.new_tensor(_IMAGENET_STD)
             if (lows * std + mean).min() > -0.05 and (highs * std + mean).max() < 1.05:
-                return Palette.between(-mean / std, (1 - mean) / std)
-            return Palette.between(min(low, 0) * ones, high * ones)
-        return Palette.between(lows, highs)
+                return Palette.between(-mean / std, (1 - mean) / std, certain=False)
+            return Palette.between(min(low, 0) * ones, high * ones, certain=False)
+        return Palette.between(lows, highs, certain=False)
 
     def show(self, planes: Tensor) -> Tensor:
         """The model's numbers `[C, H, W]` as displayed channels."""
@@ -47,6 +48,11 @@ class Palette:
 
     def paint(self, shown: Tensor) -> Tensor:
         """Displayed channels `[C, H, W]` as the model's numbers."""
+        if not self.certain:
+            raise ValueError(
+                "How this input was normalised is unknown, so no colour can be painted on it or taken from it. "
+                "Give the explainer preprocess=, or for a fill give numbers in the model's own units."
+            )
         return torch.addmm(self.black[:, None], self.matrix, shown.flatten(1)).view(shown.shape)
 
 

@@ -15,10 +15,15 @@ from gpuxai.game import Budgets, Exposed, Features, GradientMethod
 def _as_map(output: Tensor, size: tuple[int, ...], tokens: bool) -> Tensor | None:
     """A view `[1, C, h, w]` of a layer's output, if its shape is that of the image, scaled down."""
     if tokens and output.ndim == 3 and len(size) == 2:
-        for n_prefix in range(min(16, output.shape[1])):
-            side = math.sqrt(math.prod(size) / (output.shape[1] - n_prefix))
-            if side > 1 and side.is_integer() and not any(length % side for length in size):
-                return torch.unflatten(output[:, n_prefix:], 1, [int(length // side) for length in size]).movedim(-1, 1)
+        # Square patches, whole or with a margin left over, after a few tokens that are not patches.
+        grids = {(size[0] // side, size[1] // side) for side in range(2, min(size) + 1)}
+        grid = max(
+            (grid for grid in grids if math.prod(grid) >= 4 and 0 <= output.shape[1] - math.prod(grid) <= 8),
+            key=math.prod,
+            default=None,
+        )
+        if grid is not None:
+            return torch.unflatten(output[:, -math.prod(grid) :], 1, grid).movedim(-1, 1)
     if output.ndim == len(size) + 2 and len(output) == 1:
 
         def misfit(view: Tensor) -> float:
@@ -30,6 +35,11 @@ def _as_map(output: Tensor, size: tuple[int, ...], tokens: bool) -> Tensor | Non
         if misfit(view) <= 1.5 and math.prod(view.shape[2:]) > 1:
             return view
     return None
+
+
+def _is_spread(gradient: Tensor) -> bool:
+    """Whether the score depends on a fair part of a map. Even a 2 by 2 max pool passes a quarter."""
+    return bool(gradient.ne(0).any(1).float().mean() > 0.2)
 
 
 def _last_map(exposed: Exposed, module: nn.Module, size: tuple[int, ...]) -> nn.Module:
@@ -46,7 +56,7 @@ def _last_map(exposed: Exposed, module: nn.Module, size: tuple[int, ...]) -> nn.
 
     with ExitStack() as hooks:
         for layer in module.modules():
-            if not isinstance(layer, nn.Dropout | nn.Softmax):  # these see attention weights, which can look like maps
+            if not isinstance(layer, nn.Dropout | nn.Softmax | nn.Identity):  # inside attention, these see false maps
                 hooks.enter_context(layer.register_forward_hook(record))
         score = exposed.scores(exposed.image.clone().requires_grad_())[0, exposed.targets[0]]
     layers = [layer for layer, _ in seen]
@@ -54,7 +64,7 @@ def _last_map(exposed: Exposed, module: nn.Module, size: tuple[int, ...]) -> nn.
         tokens = "Norm" in type(layer).__name__
         if _as_map(output, size, tokens) is not None and layers.count(layer) == 1:
             (gradient,) = torch.autograd.grad(score, output, retain_graph=True, allow_unused=True)
-            if gradient is not None and (view := _as_map(gradient, size, tokens)) is not None and view.any():
+            if gradient is not None and (view := _as_map(gradient, size, tokens)) is not None and _is_spread(view):
                 return layer
     raise ValueError(
         "Grad-CAM found no layer that holds a map of the image. Name one with GradCam(layer=...), or use 'shap'."

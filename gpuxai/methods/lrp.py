@@ -52,7 +52,12 @@ def _rewritten(model: nn.Module) -> fx.GraphModule:
         layer = model.get_submodule(node.target) if node.op == "call_module" else None
         if type(layer) in _WITH_RULES:
             layer = copy.deepcopy(layer)
-        elif node.target in _SUMS and len(node.args) == 2 and all(isinstance(a, fx.Node) for a in node.args):
+        elif (
+            node.target in _SUMS
+            and len(node.args) == 2
+            and not node.kwargs
+            and all(isinstance(a, fx.Node) for a in node.args)
+        ):
             layer = Addition_Module()
         elif node.target is F.adaptive_avg_pool2d:
             layer, node.args = nn.AdaptiveAvgPool2d(node.args[1]), node.args[:1]
@@ -95,6 +100,12 @@ class Lrp(GradientMethod):
         if exposed.module is None or exposed.reduces:
             raise _refusal("it must be an nn.Module whose own scores are explained, with no output= function")
         network = _rewritten(exposed.module)
+        with torch.no_grad():  # tracing misses hooks on the model, and results changed in place
+            expected, found = exposed.scores(exposed.image), network(exposed.image.clone())
+        if not isinstance(found, Tensor) or not torch.allclose(
+            found, expected, 1e-2, 1e-3 * float(expected.abs().max())
+        ):
+            raise _refusal("its traced copy gives other scores")
         relevance = [
             LRP(network).attribute(exposed.image.clone().requires_grad_(), target) for target in exposed.targets
         ]

@@ -28,7 +28,7 @@ class Occlusion(GridMethod):
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "cells", whole_number("cells", self.cells, 1))
-        object.__setattr__(self, "window", whole_number("window", self.window, 1, self.cells))
+        object.__setattr__(self, "window", whole_number("window", self.window, 1))
 
     def _axes(self, features: Features) -> list[tuple[int, int]]:
         """Each axis's length and window."""

@@ -33,7 +33,7 @@ class Rise(GridMethod):
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "cells", whole_number("cells", self.cells, 1))
-        object.__setattr__(self, "blocks", whole_number("blocks", self.blocks, 1, self.cells))
+        object.__setattr__(self, "blocks", whole_number("blocks", self.blocks, 1))
         object.__setattr__(self, "keep", number_above("keep", self.keep, 0))
         if self.keep >= 1:
             raise ValueError(f"keep must be a chance below 1, not {self.keep}.")
