@@ -4,4 +4,4 @@ import sys
 from pathlib import Path
 
 # So that a bare checkout runs without being installed.
-sys.path.append(str(Path(__file__).parent.parent / "kernels"))
+sys.path.insert(0, str(Path(__file__).parent.parent / "kernels"))

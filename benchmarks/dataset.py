@@ -154,7 +154,9 @@ def kills(setting: Setting) -> Iterator[Table]:
             ready = context.Event()
             process = context.Process(target=_victim, args=(folder, out, ready))
             process.start()
-            ready.wait(120)
+            if not ready.wait(60):
+                process.kill()
+                raise RuntimeError("The run did not start.")
             time.sleep(rng.uniform(0, 1))
             process.kill()
             process.join()

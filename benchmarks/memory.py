@@ -1,5 +1,6 @@
 """Peak memory against the number of masks."""
 
+import functools
 import multiprocessing
 import resource
 import sys
@@ -11,7 +12,7 @@ import torch
 
 import gpuxai
 from benchmarks import subjects
-from benchmarks.harness import Setting, Table
+from benchmarks.harness import Setting, Table, seconds
 
 T = TypeVar("T")
 
@@ -30,13 +31,13 @@ def peak_megabytes(device: torch.device) -> float:
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e6
 
 
-def _peaks(device: torch.device, side: int, estimator: str, budgets: tuple[int, ...]) -> list[float]:
+def _peaks(device: torch.device, side: int, estimator: str, budgets: tuple[int, ...]) -> list[tuple[float, float]]:
     torch.manual_seed(0)
     explainer = gpuxai.ImageExplainer(subjects.small_cnn().to(device), output="softmax")
     image, peaks = subjects.preprocess(subjects.photo("chelsea.png"), side), []
     for budget in budgets:
-        explainer.explain(image, gpuxai.Shap(estimator=estimator), budget=budget)
-        peaks.append(peak_megabytes(device))
+        work = functools.partial(explainer.explain, image, gpuxai.Shap(estimator=estimator), budget=budget)
+        peaks.append((seconds(work, device), peak_megabytes(device)))
     return peaks
 
 
@@ -45,7 +46,9 @@ def memory(setting: Setting) -> Iterator[Table]:
     rows = []
     for estimator in ("regression",) if setting.small else ("regression", "surrogate"):
         peaks = in_new_process(_peaks, setting.device, side, estimator, budgets)
-        columns = {f"{budget:,} masks": peak for budget, peak in zip(budgets, peaks, strict=True)}
-        rows.append({"estimator": estimator} | columns | {"second over first": peaks[1] / peaks[0]})
+        columns = {
+            f"{n:,} masks": f"{peak:,.0f} ({time:.1f} s)" for n, (time, peak) in zip(budgets, peaks, strict=True)
+        }
+        rows.append({"estimator": estimator} | columns | {"second over first": peaks[1][1] / peaks[0][1]})
     kind = "allocated on the GPU" if setting.device.type == "cuda" else "of the process"
     yield Table(f"Peak megabytes {kind}, with a small CNN at {side} pixels", rows)

@@ -77,9 +77,10 @@ def _compare(name: str, network: nn.Module, size: Size, setting: Setting, extras
         "gpuxai": lambda: explainer.explain(image, PLAIN, budget=size.budget)
     }
     notes = {"masks": size.budget, "precision": precision, "gpuxai, first call": first}
+    if extras or name == "near-free":
+        contenders["gpuxai, surrogate"] = lambda: explainer.explain(image, budget=size.budget)
     if extras:
         compiled = build(compile=True)
-        contenders["gpuxai, surrogate"] = lambda: explainer.explain(image, budget=size.budget)
         contenders["gpuxai, compiled"] = lambda: compiled.explain(image, PLAIN, budget=size.budget)
         notes["gpuxai, compiled, first call"] = seconds(contenders["gpuxai, compiled"], device)
     batch = ready_batch(image, precision, channels_last="resnet" in name)

@@ -7,12 +7,13 @@ import torch
 
 from gpuxai_kernels.render import _INTEGERS, torch_renderer, triton_renderer
 
-SHAPES = [(1, 1, 1, 1), (3, 35, 5, 9), (1, 1025, 1, 8), (2, 1500, 300, 17)]  # planes, N, features, masks
+# The planes, lines, repeats and length of a line; then the features and masks.
+SHAPES = [((1, 1, 1, 1), 1, 1), ((3, 5, 2, 7), 5, 9), ((1, 1, 1, 1025), 1, 8), ((2, 10, 3, 50), 300, 17)]
 
 
-def case(planes, n, n_features, n_masks, dtype, device):
-    kept, hidden = (torch.randn(2, planes, n, device=device).mul(3).exp() % 200).to(dtype)
-    feature = torch.randint(n_features, (n,), device=device)
+def case(shape, n_features, n_masks, dtype, device):
+    kept, hidden = (torch.randn(2, *shape, device=device).mul(3).exp() % 200).to(dtype)
+    feature = torch.randint(n_features, (shape[1], shape[3]), device=device)
     masks = torch.rand(n_masks, n_features, device=device) < 0.5
     return kept, hidden, feature, masks
 
@@ -25,12 +26,18 @@ def values(device="cpu"):
         SHAPES, [torch.uint8, torch.bfloat16, torch.float16, torch.float32, torch.float64]
     ):
         kept, hidden, feature, masks = case(*shape, dtype, device)
-        expected = torch.where(masks[:, None, feature], kept, hidden)
+        expected = torch.where(masks[:, None, feature[:, None]], kept, hidden)
         for version in (torch_renderer, triton_renderer):
             assert torch.equal(version(kept, hidden, feature)(masks), expected), (version, shape, dtype)
         kept, hidden = (tensor.view(_INTEGERS[dtype.itemsize]) for tensor in (kept, hidden))
         guarded = torch.full((len(masks) + 32, *kept.shape), 77, dtype=kept.dtype, device=device)
-        launch(guarded[16:-16], masks.view(torch.uint8), kept, hidden, feature.int())
+        launch(
+            guarded[16:-16],
+            masks.view(torch.uint8),
+            kept,
+            hidden,
+            feature[:, None].expand(kept.shape[1:]).flatten().int(),
+        )
         assert (guarded[:16] == 77).all()
         assert (guarded[-16:] == 77).all()
 

@@ -55,6 +55,7 @@ def test_masks_forward_passes_and_the_solve_stay_on_a_fake_gpu(law, output, imag
     monkeypatch.setattr(render, "_triton_runs", lambda device: False)
     sample = draw(law, 16, 100, 0)
     masker = ImageMasker(image, image[:, :1, :1], torch.arange(256).view(16, 16) // 16, 16, "first", image.device)
+    assert masker._lines[1] == 1  # read on the host, before tensors turn fake
     with FakeTensorMode(allow_non_fake_inputs=True), torch.no_grad():
         with torch.device(CUDA):
             net = conv_net().eval()

@@ -72,9 +72,8 @@ class Session:
             raise
         self._folds = finder.folds() if finder else {}
         repeats = [scores[-1:] for scores in probed]
-        if getattr(
-            self._model.module, "training", True
-        ):  # its mode is unknown, and batch norm in training shows only in other company
+        # Where the model's mode is unknown, ask again in other company, which shows up a batch norm in training.
+        if getattr(self._model.module, "training", True):
             again = self._scores(maskers, [rows[[0, 0]] for rows in masks])
             repeats = [torch.cat(pair) for pair in zip(repeats, again, strict=True)]
 

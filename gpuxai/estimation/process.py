@@ -114,8 +114,9 @@ class _Kernel:
     def with_noise(self, points: _Points, noise: Tensor, rows: Tensor) -> Tensor:
         """The covariance of the fixed points' observations. Padding is independent of everything."""
         # In blocks, since each term of the sum is as large as the result.
-        blocks = (slice(start, start + _ROWS_PER_STEP) for start in range(0, rows.shape[1], _ROWS_PER_STEP))
-        covariance = torch.cat([(self(points[b]) + 1) * (rows[:, b, None] & rows[:, None]) for b in blocks], 1)
+        covariance = noise.new_empty((*rows.shape, rows.shape[1]))
+        for block in (slice(start, start + _ROWS_PER_STEP) for start in range(0, rows.shape[1], _ROWS_PER_STEP)):
+            covariance[:, block] = (self(points[block]) + 1) * (rows[:, block, None] & rows[:, None])
         covariance.diagonal(dim1=1, dim2=2).add_(self._scale["noise"][:, 0] * noise + _LEAST_NOISE)
         return covariance
 
@@ -127,7 +128,7 @@ def _invert(matrix: Tensor, columns: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     solved = torch.linalg.solve_triangular(
         factor.mT, torch.linalg.solve_triangular(factor, columns, upper=False), upper=True
     )
-    root = matrix.zero_()
+    root = matrix.mT.zero_()  # by columns, as LAPACK works, or it would be copied
     root.diagonal(dim1=1, dim2=2).fill_(1)
     torch.linalg.solve_triangular(factor, root, upper=False, out=root)
     return torch.bmm(root.mT, root, out=factor.mT), solved, info == 0

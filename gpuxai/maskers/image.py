@@ -1,5 +1,6 @@
 """Hiding the regions of one image or volume by painting over them."""
 
+import functools
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, replace
 from typing import Any, Self
@@ -70,14 +71,24 @@ class ImageMasker(Masker):
             .to(dtype)
         )
 
+    @functools.cached_property
+    def _lines(self) -> tuple[Tensor, int]:
+        """The map's lines, and how often each repeats. Regions are found on a smaller copy, so they often do."""
+        lines, repeats = self.segments.flatten(0, -2).numpy(), 1
+        while len(lines) % 2 == 0 and (lines[::2] == lines[1::2]).all():
+            lines, repeats = lines[::2], 2 * repeats
+        return torch.from_numpy(lines), repeats
+
     def _select(self, kept: Tensor, hidden: Tensor, format: Format) -> Callable[[Tensor], Tensor]:
         """From masks to `[B, C, H, W]`, whose memory is in the order that the model reads."""
         channels, shape = len(kept), self.segments.shape
         kept, hidden = kept.expand(channels, *shape), hidden.expand(channels, *shape)
-        feature = self.segments.to(format.device).flatten()
+        lines, repeats = self._lines
+        feature = lines.to(format.device)
         if channels == 1 or not (self.axes == "last" or format.channels_last):
-            render = make_renderer(kept.reshape(channels, -1), hidden.reshape(channels, -1), feature)
+            kept, hidden = (values.reshape(channels, len(lines), repeats, -1) for values in (kept, hidden))
+            render = make_renderer(kept, hidden, feature)
             return lambda masks: render(masks).view(-1, channels, *shape)
-        kept, hidden = (values.movedim(0, -1).reshape(1, -1) for values in (kept, hidden))
-        render = make_renderer(kept, hidden, feature[:, None].expand(-1, channels).flatten())
+        kept, hidden = (values.movedim(0, -1).reshape(1, len(lines), repeats, -1) for values in (kept, hidden))
+        render = make_renderer(kept, hidden, feature[:, :, None].expand(-1, -1, channels).flatten(1))
         return lambda masks: render(masks).view(-1, *shape, channels).movedim(-1, 1)

@@ -13,10 +13,10 @@ _INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
 def make_renderer(kept: Tensor, hidden: Tensor, feature: Tensor) -> Renderer:
-    """Return a function from masks `[B, D]` to a new batch `[B, planes, N]`.
+    """Return a function from masks `[B, D]` to a new batch `[B, planes, lines, repeats, N]`.
 
-    `kept` and `hidden` are `[planes, N]`, already in the dtype and memory order that the model reads.
-    `feature` is `[N]`, shared by the planes. The two versions agree exactly.
+    `kept` and `hidden` are `[planes, lines, repeats, N]`, already in the dtype and memory order that the model reads.
+    `feature` is `[lines, N]`, shared by the planes and the repeats of a line. The two versions agree exactly.
     """
     version = triton_renderer if kept.is_cuda and _triton_runs(kept.device) else torch_renderer
     return version(kept.contiguous(), hidden.contiguous(), feature)
@@ -24,14 +24,14 @@ def make_renderer(kept: Tensor, hidden: Tensor, feature: Tensor) -> Renderer:
 
 def torch_renderer(kept: Tensor, hidden: Tensor, feature: Tensor) -> Renderer:
     """`lerp` is exact at weights 0 and 1, and on a CPU several times faster than `where`."""
-    index = feature.long()[None]
-    blend = kept.is_floating_point()
+    index = feature.long().reshape(1, -1)
+    blend, shape = kept.is_floating_point(), (1, len(feature), 1, feature.shape[1])
 
     def render(masks: Tensor) -> Tensor:
-        keep = (masks.to(kept.dtype) if blend else masks).gather(1, index.expand(masks.shape[0], -1)).unsqueeze_(1)
+        keep = (masks.to(kept.dtype) if blend else masks).gather(1, index.expand(masks.shape[0], -1)).view(-1, *shape)
         if not blend:
             return torch.where(keep, kept, hidden)
-        return torch.lerp(hidden, kept, keep, out=keep if kept.shape[0] == 1 else None)
+        return torch.lerp(hidden, kept, keep, out=keep if kept.shape == shape else None)
 
     return render
 
@@ -40,7 +40,7 @@ def triton_renderer(kept: Tensor, hidden: Tensor, feature: Tensor) -> Renderer:
     """One kernel, which writes the batch once. It moves bits, so one version serves all dtypes of a size."""
     from gpuxai_kernels.render_triton import launch
 
-    index = feature.int().contiguous()
+    index = feature.int()[:, None].expand(kept.shape[1:]).flatten().contiguous()
     on, off = (tensor.view(_INTEGERS[kept.element_size()]) for tensor in (kept, hidden))
 
     def render(masks: Tensor) -> Tensor:
@@ -54,9 +54,9 @@ def triton_renderer(kept: Tensor, hidden: Tensor, feature: Tensor) -> Renderer:
 @functools.cache
 def _triton_runs(device: torch.device) -> bool:
     """Triton may be absent, or lack the C compiler that it needs at run time. Only a launch can tell."""
-    one = torch.ones((1, 1), dtype=torch.int16, device=device)
+    one = torch.ones((1, 1, 1, 1), dtype=torch.int16, device=device)
     try:
-        triton_renderer(one, one, one[0] - 1)(one.bool())
+        triton_renderer(one, one, one[0, 0] - 1)(one[0, 0].bool())
     except ImportError:
         return False
     except Exception as error:
