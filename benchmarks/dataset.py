@@ -149,7 +149,7 @@ def kills(setting: Setting) -> Iterator[Table]:
     """SIGKILL at random moments from the start of a run on, then the run to its end, against an unbroken one."""
     rng, context, finished = random.Random(0), multiprocessing.get_context("spawn"), [0]
     with tempfile.TemporaryDirectory() as scratch:
-        folder, out = write_photos(Path(scratch, "images"), 800, 32), Path(scratch, "killed")
+        folder, out = write_photos(Path(scratch, "images"), 2400, 32), Path(scratch, "killed")
         for _ in range(20):
             ready = context.Event()
             process = context.Process(target=_victim, args=(folder, out, ready))

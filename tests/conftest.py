@@ -15,7 +15,7 @@ def _seeded():
     torch.manual_seed(0)
 
 
-@pytest.fixture(scope="session")
+@pytest.fixture(scope="package")
 def photo():
     """A 64 by 64 PIL picture of a cat."""
     return Image.fromarray(skimage.data.chelsea()[:, 75:375]).resize((64, 64))

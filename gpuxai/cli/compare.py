@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Annotated
 
-from typer import Argument, Option
+from typer import Argument, Context, Option
 
 import gpuxai
 from gpuxai.atomic import check_destination
@@ -13,6 +13,7 @@ _FIGURE = Path("gpuxai-compare.png")
 
 
 def compare(
+    context: Context,
     images: Annotated[list[Path], Argument(metavar="IMAGES...", help="Image files, or folders of them.")],
     model: opt.Model,
     methods: Annotated[str | None, Option(metavar="NAMES", help="Default: shap,lime,partition,rise,gradcam.")] = None,
@@ -50,16 +51,7 @@ def compare(
     opt.check_distinct(files, [out, csv])
     for file in files:
         read_image(file)
-    explainer = opt.load_explainer(
-        model,
-        device=device,
-        segments=segments,
-        n_segments=n_segments,
-        fill=fill,
-        output=output,
-        precision=precision,
-        batch_size=batch_size,
-    )
+    explainer = opt.explainer_for(context)
     wanted = opt.parse_targets([target] if target else None)
     comparison = gpuxai.audit.compare(
         explainer, files, chosen, target=wanted[0] if wanted else None, budget=budget, seed=seed

@@ -4,7 +4,7 @@ import time
 from pathlib import Path
 from typing import Annotated
 
-from typer import Argument, Option
+from typer import Argument, Context, Option
 
 from gpuxai.atomic import check_destination
 from gpuxai.cli import options as opt
@@ -13,6 +13,7 @@ DEMO_MODEL = "timm/resnet18.a1_in1k"
 
 
 def explain(
+    context: Context,
     image: Annotated[Path, Argument(metavar="IMAGE", help="An image file.")],
     model: opt.Model,
     method: opt.Method = "shap",
@@ -46,17 +47,7 @@ def explain(
     opt.check_distinct([image], [out] if save is None else [out, save])
     if save is not None:
         check_destination(save)
-    explainer = opt.load_explainer(
-        model,
-        device=device,
-        segments=segments,
-        n_segments=n_segments,
-        fill=fill,
-        output=output,
-        precision=precision,
-        batch_size=batch_size,
-        compile=compile,
-    )
+    explainer = opt.explainer_for(context)
     start = time.perf_counter()
     explanation = explainer.explain(
         picture, method, target=opt.parse_targets(target), budget=budget, tolerance=tolerance, seed=seed
@@ -69,6 +60,7 @@ def explain(
 
 
 def demo(
+    context: Context,
     method: opt.Method = "shap",
     budget: opt.Budget = None,
     device: opt.Device = None,
@@ -80,4 +72,5 @@ def demo(
     """
     import skimage.data
 
-    explain(Path(skimage.data.data_dir) / "chelsea.png", DEMO_MODEL, method, budget=budget, device=device, out=out)
+    context.params["model"] = DEMO_MODEL
+    explain(context, Path(skimage.data.data_dir) / "chelsea.png", DEMO_MODEL, method, budget=budget, out=out)

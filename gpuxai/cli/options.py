@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
-from typer import Option
+from typer import Context, Option
 
 import gpuxai
 
@@ -57,6 +57,12 @@ def check_distinct(inputs: Sequence[Path], outputs: Sequence[Path]) -> None:
 
 def parse_targets(targets: list[str] | None) -> list[int | str] | None:
     return [int(target) if re.fullmatch(r"-?[0-9]+", target) else target for target in targets] if targets else None
+
+
+def explainer_for(context: Context) -> "ImageExplainer":
+    """The explainer that a command's options describe."""
+    names = ("model", "device", "segments", "n_segments", "fill", "output", "precision", "batch_size", "compile")
+    return load_explainer(**{name: context.params[name] for name in names if name in context.params})
 
 
 def load_explainer(model: str, **options: Any) -> "ImageExplainer":

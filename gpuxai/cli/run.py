@@ -6,7 +6,7 @@ import sys
 from pathlib import Path
 from typing import Annotated
 
-from typer import Argument, Exit, Option
+from typer import Argument, Context, Exit, Option
 
 import gpuxai
 from gpuxai.cli import options as opt
@@ -15,6 +15,7 @@ SOME_FAILED = 3  # 1 is an error that stopped the run, and 2 a misused option
 
 
 def run(
+    context: Context,
     folder: Annotated[Path, Argument(metavar="FOLDER", help="Images, at any depth.")],
     model: opt.Model,
     out: Annotated[Path, Option(metavar="DIR", help="Where the results are kept.")],
@@ -45,17 +46,7 @@ def run(
 
     Request.of(method, budget, tolerance, seed)  # both before the model is fetched
     check_folder(folder)
-    explainer = opt.load_explainer(
-        model,
-        device=device,
-        segments=segments,
-        n_segments=n_segments,
-        fill=fill,
-        output=output,
-        precision=precision,
-        batch_size=batch_size,
-        compile=compile,
-    )
+    explainer = opt.explainer_for(context)
     result = gpuxai.run(
         explainer,
         folder,

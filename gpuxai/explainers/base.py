@@ -12,9 +12,9 @@ import torch
 from torch import Tensor
 
 from gpuxai.engine.batches import default_batch_size
+from gpuxai.engine.core import Engine, Entry
 from gpuxai.engine.model import Model
 from gpuxai.engine.probe import ProbedGame
-from gpuxai.engine.session import Entry, Session
 from gpuxai.explainers.ahead import default_workers, prepare_ahead
 from gpuxai.explainers.pipeline import Item, explain_games
 from gpuxai.explainers.progress import progress_bar
@@ -48,37 +48,37 @@ class Explainer:
     ) -> list[Explanation]:
         """Explain inputs of one kind together, on the model as it is now."""
         with self._model.evaluating(self._model.device(items[0].masker.device)):
-            session = Session(self._model, items[0].masker, advance)
+            engine = Engine(self._model, items[0].masker, advance)
             raw = isinstance(request.method, GradientMethod) and request.method.needs_raw_scores
-            games = self._open(session, items, raw)
+            games = self._open(engine, items, raw)
             items = [replace(item, masker=game.masker) for item, game in zip(items, games, strict=True)]
             output = "raw" if raw and not callable(self._model.output) else self.output
-            return explain_games(session, games, items, request, output)
+            return explain_games(engine, games, items, request, output)
 
     def _play(self, items: Sequence[Item], masks: Sequence[Tensor]) -> list[Tensor]:
         """The targets' outputs `[M, T]` on given masks of inputs of one kind."""
         with self._model.evaluating(self._model.device(items[0].masker.device)):
-            session = Session(self._model, items[0].masker)
-            games = self._open(session, items)
+            engine = Engine(self._model, items[0].masker)
+            games = self._open(engine, items)
             masks_of, outputs = dict(zip(map(id, games), masks, strict=True)), {}
-            for table in session.tables(games, None, with_base=True):
+            for table in engine.tables(games, None, with_base=True):
                 played = table.play({place: masks_of[id(game)] for place, game in enumerate(table.games)})
                 outputs.update({id(game): played[place].cpu() for place, game in enumerate(table.games)})
             return [outputs[id(game)] for game in games]
 
-    def _open(self, session: Session, items: Sequence[Item], raw: bool = False) -> list[ProbedGame]:
+    def _open(self, engine: Engine, items: Sequence[Item], raw: bool = False) -> list[ProbedGame]:
         forms = [self._alternatives(item.masker) for item in items]
         last = len(forms[0]) - 1
-        choice = next((place for place in range(last) if session.accepts(forms[0][place])), last)
+        choice = next((place for place in range(last) if engine.accepts(forms[0][place])), last)
         entries = [Entry(form[choice], item.target, item.budget) for item, form in zip(items, forms, strict=True)]
-        games = session.open(entries, self.class_names, raw)
+        games = engine.open(entries, self.class_names, raw)
         games[0].n_evals += min(choice + 1, last)
         return games
 
     def _identity(self, witness: Item) -> dict[str, Any]:
         """What decides this explainer's answers, as JSON: its options, its weights, and its scores on one input."""
         with self._model.evaluating(self._model.device(witness.masker.device)):
-            (game,) = self._open(Session(self._model, witness.masker), [witness])
+            (game,) = self._open(Engine(self._model, witness.masker), [witness])
         return witness.masking | {
             "output": self.output,
             "precision": self._model.precision,

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from gpuxai.checks import whole_number
+from gpuxai.engine.core import Engine
 from gpuxai.engine.model import Model
-from gpuxai.engine.session import Session
 from gpuxai.explainers.pipeline import Item, explain_games
 from gpuxai.explainers.progress import progress_bar
 from gpuxai.explainers.request import Request
@@ -42,6 +42,6 @@ def explain_game(
         raise ValueError(f"There are {len(names)} feature_names for {n_features} features. Give one name for each.")
     model = Model(function, device=device, batch_size=batch_size)
     with progress_bar(progress, budget, "mask") as advance, model.evaluating(model.device(masker.device)):
-        session = Session(model, masker, advance)
+        engine = Engine(model, masker, advance)
         item = Item(masker, budget, tuple(map(str, names)))
-        return explain_games(session, [session.open_plain(masker)], [item], request, "raw")[0]
+        return explain_games(engine, [engine.open_plain(masker)], [item], request, "raw")[0]

@@ -8,9 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from gpuxai.engine.core import Engine
 from gpuxai.engine.outputs import Target
 from gpuxai.engine.probe import ProbedGame
-from gpuxai.engine.session import Session
 from gpuxai.explainers.request import Request
 from gpuxai.explanation import Explanation, Predicted, Record
 from gpuxai.game import Attribution, Effort, GradientMethod, Masker, MaskMethod
@@ -30,25 +30,25 @@ class Item:
 
 
 def explain_games(
-    session: Session, games: Sequence[ProbedGame], items: Sequence[Item], request: Request, output: str
+    engine: Engine, games: Sequence[ProbedGame], items: Sequence[Item], request: Request, output: str
 ) -> list[Explanation]:
     method, found = request.method, {}
     item_of = {id(game): item for game, item in zip(games, items, strict=True)}
     if isinstance(method, GradientMethod):
-        found = {id(game): _by_gradients(session, game, item_of[id(game)], method) for game in games}
+        found = {id(game): _by_gradients(engine, game, item_of[id(game)], method) for game in games}
     elif isinstance(method, MaskMethod):
-        for table in session.tables(games, request.tolerance, method.sums_to_difference):
+        for table in engine.tables(games, request.tolerance, method.sums_to_difference):
             effort = Effort([item_of[id(game)].budget for game in table.games], request.tolerance, request.seed)
             found.update(zip(map(id, table.games), method.attribute(table, effort), strict=True))
             del table  # with its copy of the weights, before the next one is made
     return [_assemble(game, item_of[id(game)], found[id(game)], request, output) for game in games]
 
 
-def _by_gradients(session: Session, game: ProbedGame, item: Item, method: GradientMethod) -> Attribution:
+def _by_gradients(engine: Engine, game: ProbedGame, item: Item, method: GradientMethod) -> Attribution:
     if item.segments is None:
         raise ValueError(f"The method {method.name!r} works on the pixels of an image. Use 'shap' or 'lime' here.")
     axis = getattr(item.masker, "channel_axis", None)
-    pixels = session.differentiate(game, axis, lambda exposed: method.pixels(exposed, item.budget))
+    pixels = engine.differentiate(game, axis, lambda exposed: method.pixels(exposed, item.budget))
     pixels = pixels.to("cpu", torch.float64)
     if not pixels.isfinite().all():
         raise ValueError("The model's gradients hold NaN or infinity. Use a method that only hides, such as 'shap'.")

@@ -32,7 +32,7 @@ def _unchanged(scores: Tensor) -> Tensor:
     return scores
 
 
-class Session:
+class Engine:
     """One group of inputs of one kind, on the model as it is now. Use it inside `Model.evaluating`."""
 
     def __init__(self, model: Model, masker: Masker, advance: Callable[[float], Any] = lambda rows: None) -> None:
