@@ -276,3 +276,12 @@ def test_a_callable_gets_float32_if_it_rejects_float64(image):
         explain(lambda batch: net(batch), image.double().permute(1, 2, 0).numpy(), n_segments=4).values,
         explain(net, image, n_segments=4).values,
     )
+
+
+@pytest.mark.parametrize("method", ["shap", "partition"])
+def test_a_flat_image_gets_zeros_and_a_warning_not_rounding_noise(method):
+    explainer = ImageExplainer(
+        timm.create_model("resnet10t"), TRANSFORM, output="softmax", n_segments=12, batch_size=50
+    )
+    with pytest.warns(UserWarning, match="No mask changed"):
+        assert not explainer.explain(Image.new("RGB", (64, 64), "blue"), method, budget=100).values.any()

@@ -29,6 +29,8 @@ class Table:
                 again = self._run(self.second_opinion, {index: masks[index][broken.cpu()]}, logits)
                 outputs[index][broken] = again[index]
             check_finite(outputs[index], self.games[index].readout)
+        for index, rows in outputs.items():
+            _level(rows, self.games[index])
         return outputs
 
     def _run(self, runner: Runner, masks: dict[int, Tensor], logits: bool) -> dict[int, Tensor]:
@@ -40,6 +42,15 @@ class Table:
             if index not in outputs:
                 outputs[index] = job.reduce(self.games[index].probe_scores[:0])
         return outputs
+
+
+def _level(outputs: Tensor, game: ProbedGame) -> None:
+    """Keep a constant game constant. Batches of another size round differently, and that is no effect of a mask."""
+    if game.probe_scores.is_floating_point():
+        whole, own = game.ends[0], outputs[:, : game.ends.shape[1]]
+        rounding = min(64 * torch.finfo(game.probe_scores.dtype).eps, 1e-5) * whole.abs()
+        constant = (game.probe_outputs == whole).all(0) & ((own - whole).abs() <= rounding).all(0)
+        own.copy_(torch.where(constant, whole, own))
 
 
 def check_finite(outputs: Tensor, readout: Readout) -> Tensor:

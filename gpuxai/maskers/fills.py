@@ -15,7 +15,8 @@ Fill = str | float | Sequence[Any] | Tensor | NDArray[Any]
 
 
 def _mean(image: Tensor, segments: Tensor) -> Tensor:
-    return image.mean(tuple(range(1, image.ndim)), keepdim=True)
+    # In float64, so that a flat image's mean is exactly its colour.
+    return image.mean(tuple(range(1, image.ndim)), keepdim=True, dtype=torch.float64).to(image.dtype)
 
 
 def _segment_mean(image: Tensor, segments: Tensor) -> Tensor:
