@@ -4,7 +4,7 @@ import skimage.data
 from matplotlib.figure import Figure
 
 import gpuxai
-from gpuxai.plots.overlay import overlay
+from gpuxai.plots.overlay import view
 
 backgrounds = [skimage.data.grass(), skimage.data.brick(), skimage.data.rocket()]
 fills = {
@@ -21,7 +21,7 @@ for axes, (name, fill) in zip(figure.subplots(1, len(fills)), fills.items(), str
         "timm/vit_tiny_patch16_224.augreg_in21k_ft_in1k", fill=fill, n_segments=30
     )
     explanation = explainer.explain(skimage.data.coffee(), target="espresso", budget=300)
-    axes.imshow(overlay(explanation, 0, 224))
+    axes.imshow(view(explanation, 0, 224).overlay)
     axes.set_title(name)
     axes.set_axis_off()
 figure.savefig("fills.png", dpi=90)

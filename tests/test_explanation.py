@@ -11,7 +11,7 @@ from matplotlib import pyplot
 from torch.testing import assert_close
 
 from gpuxai import ImageExplainer, explain_game
-from gpuxai.plots.overlay import overlay
+from gpuxai.plots.overlay import view
 from tests.oracles import classifier_game
 
 HOSTILE = 'a<b>c "$x_^$" \x1b[2J'
@@ -53,7 +53,7 @@ def test_it_is_frozen_and_pickles(result):
 
 
 def test_the_overlay_is_red_for_and_blue_against(result):
-    picture = overlay(result, result.row(0), 100).astype(int)
+    picture = view(result, result.row(0), 100).overlay.astype(int)
     assert picture[0, 0, 0] > picture[0, 0, 2] + 30
     assert picture[-1, -1, 2] > picture[-1, -1, 0] + 30
 

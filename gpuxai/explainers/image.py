@@ -136,9 +136,8 @@ class ImageExplainer(Explainer):
             options: the constructor's. `device` is CUDA where there is one.
         """
         device = best_device(options.pop("device", None))
-        cls(
-            nn.Identity(), **{key: value for key, value in options.items() if key != "fill"}
-        )  # report a bad option before a long download
+        # Report a bad option before a long download. Only the fill may need the real model.
+        cls(nn.Identity(), **{key: value for key, value in options.items() if key != "fill"})
         loaded = load_pretrained(os.fspath(name))
         output = options.pop("output", "raw" if loaded.task == "regression" else "probability")
         output = "sigmoid" if loaded.task == "multi_label" and output == "probability" else output

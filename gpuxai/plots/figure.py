@@ -17,7 +17,7 @@ from gpuxai.checks import whole_number
 from gpuxai.explanation import Z95, Explanation, Feature
 from gpuxai.plots import text
 from gpuxai.plots.canvas import canvas
-from gpuxai.plots.overlay import COLOURS, at_most, colour_limit, overlay, shown_slice
+from gpuxai.plots.overlay import COLOURS, view
 
 _MOST_TARGETS = 6
 _MOST_BARS = 100
@@ -53,11 +53,11 @@ def to_html(explanation: Explanation) -> str:
 
 
 def _draw_pictures(plain: Axes, painted: Axes, explanation: Explanation, row: int, top: list[Feature]) -> None:
-    picture, segments, heatmap = at_most(explanation, row, _SIDE)
+    picture, segments, overlay, limit, place = view(explanation, row, _SIDE)
     plain.imshow(picture)
-    if (place := shown_slice(explanation, row)) is not None:
+    if place is not None:
         plain.set_title(f"slice {place}")
-    painted.imshow(overlay(explanation, row, _SIDE))
+    painted.imshow(overlay)
     if explanation.pixel_values is None and len(explanation.feature_names) <= 300:
         painted.add_collection(LineCollection(list(_borders(segments)), colors="white", linewidths=0.5, alpha=0.6))
     for feature in top:
@@ -67,7 +67,6 @@ def _draw_pictures(plain: Axes, painted: Axes, explanation: Explanation, row: in
             painted.text(*_deepest_point(inside), name, ha="center", va="center", fontsize=8.5, bbox=box)
     for axes in (plain, painted):
         axes.set_axis_off()
-    limit = colour_limit(explanation, row, heatmap)
     bar = painted.figure.colorbar(ScalarMappable(Normalize(-limit, limit), COLOURS), ax=painted, shrink=0.9, aspect=25)
     bar.set_label("← against      for →")
     bar.ax.spines[:].set_visible(False)

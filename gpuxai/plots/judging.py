@@ -10,7 +10,7 @@ from torch import Tensor
 from gpuxai.explanation import Explanation
 from gpuxai.plots import text
 from gpuxai.plots.canvas import canvas
-from gpuxai.plots.overlay import COLOURS, at_most, overlay
+from gpuxai.plots.overlay import COLOURS, view
 
 
 def plot_curves(
@@ -41,10 +41,10 @@ def plot_side_by_side(rows: Sequence[Mapping[str, Explanation]], path: str | os.
     with canvas(path, 2.3 * (len(rows[0]) + 1), 2.5 * len(rows) + 0.3) as figure:
         for cells, row in zip(figure.subplots(len(rows), len(rows[0]) + 1, squeeze=False), rows, strict=True):
             first = next(iter(row.values()))
-            cells[0].imshow(at_most(first, 0, 448)[0])
+            cells[0].imshow(view(first, 0, 448).picture)
             cells[0].set_title(text.printable(first.target_names[0], 26), fontweight="bold", fontsize=10)
             for axes, (label, explanation) in zip(cells[1:], row.items(), strict=True):
-                axes.imshow(overlay(explanation, 0, 448))
+                axes.imshow(view(explanation, 0, 448).overlay)
                 axes.set_title(text.printable(label, 30), fontsize=10)
         for axes in figure.axes:
             axes.set_axis_off()

@@ -13,9 +13,8 @@ from PIL import Image
 
 from gpuxai.atomic import atomic_file, check_destination
 from gpuxai.explainers.progress import progress_bar
-from gpuxai.explanation import Explanation
 from gpuxai.plots import text
-from gpuxai.plots.overlay import at_most, colour_limit, overlay
+from gpuxai.plots.overlay import View, view
 from gpuxai.runs.summary import Row
 
 if TYPE_CHECKING:
@@ -24,9 +23,9 @@ if TYPE_CHECKING:
 _SHOWN_SETTINGS = ("method", "output", "budget", "tolerance", "segments", "n_segments", "fill", "seed")
 
 
-def _thumbnail(explanation: Explanation, side: int) -> str:
+def _thumbnail(shown: View) -> str:
     """The picture beside its overlay, as base64 WebP."""
-    pair = np.concatenate([at_most(explanation, 0, side)[0], overlay(explanation, 0, side)], 1)
+    pair = np.concatenate([shown.picture, shown.overlay], 1)
     buffer = io.BytesIO()
     Image.fromarray(pair).save(buffer, "WEBP", quality=60, method=1)
     return base64.b64encode(buffer.getvalue()).decode()
@@ -52,10 +51,8 @@ def write_report(run: "Run", path: Path) -> None:
             row = Row.of(name, explanation)._asdict()
             row = {key: None if isinstance(v, float) and not math.isfinite(v) else v for key, v in row.items()}
             row |= {"group": explanation.predicted.target, "units": text.units(explanation)}
-            row |= {
-                "limit": colour_limit(explanation, 0, at_most(explanation, 0, side)[2]),
-                "picture": _thumbnail(explanation, side),
-            }
+            shown = view(explanation, 0, side)
+            row |= {"limit": shown.limit, "picture": _thumbnail(shown)}
             file.write(_data("item", row))
             advance(1)
         file.write(tail)
