@@ -19,8 +19,8 @@ import gpuxai
 from benchmarks import subjects
 from benchmarks.dataset import crops
 from benchmarks.harness import OUT, Setting, Table, race, seconds
-from gpuxai.engine.batches import default_batch_size
 from gpuxai.engine.model import Variant
+from gpuxai.game import default_batch_size
 from gpuxai.maskers.files import read_image
 from gpuxai.runs.folder import find_images
 

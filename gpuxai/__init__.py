@@ -7,8 +7,10 @@ if TYPE_CHECKING:
     from gpuxai import audit, scorers
     from gpuxai.explainers.game import explain_game
     from gpuxai.explainers.image import ImageExplainer
+    from gpuxai.explainers.table import TabularExplainer
+    from gpuxai.explainers.text import TextExplainer
     from gpuxai.explanation import Explanation
-    from gpuxai.methods import Banzhaf, GradCam, IntegratedGradients, Lime, Lrp, Occlusion, Partition, Rise, Shap
+    from gpuxai.methods import Banzhaf, GradCam, IntegratedGradients, Lime, Lrp, Occlusion, Partition, Rise, Shap, Tree
     from gpuxai.runs.reader import Run, open_run
     from gpuxai.runs.runner import run
     from gpuxai.storage import load
@@ -27,6 +29,9 @@ __all__ = [
     "Rise",
     "Run",
     "Shap",
+    "TabularExplainer",
+    "TextExplainer",
+    "Tree",
     "audit",
     "explain_game",
     "load",
@@ -40,6 +45,8 @@ _HOMES = {
     "Explanation": "explanation",
     "ImageExplainer": "explainers.image",
     "Run": "runs.reader",
+    "TabularExplainer": "explainers.table",
+    "TextExplainer": "explainers.text",
     "explain_game": "explainers.game",
     "load": "storage",
     "open_run": "runs.reader",

@@ -33,6 +33,30 @@ class Record:
     precision: str  # the arithmetic of the sampled forward passes
     precision_error: float  # its measured error, as a share of the outputs' spread
     masking: dict[str, Any]  # how the input was cut into features, and how they were hidden
+    mirrored: tuple[str, str] | None = None  # the model's two classes, where one's values are the other's negated
+
+
+class Span(NamedTuple):
+    """`text[start:stop]` belongs to a feature."""
+
+    start: int
+    stop: int
+    feature: int
+
+
+class Text(NamedTuple):
+    """An explained text."""
+
+    text: str
+    spans: tuple[Span, ...]
+    read: tuple[int, int]  # the offsets between which the model reads; the rest was cut off before anything else
+
+
+class Cells(NamedTuple):
+    """An explained row, by feature."""
+
+    values: tuple[float | int | bool | str | None, ...]  # None is missing
+    conditions: tuple[str, ...]  # what being kept means: "age = 43", or under LIME "age > 41"
 
 
 class Predicted(NamedTuple):
@@ -71,9 +95,19 @@ class Explanation:
     fidelity: Tensor | None  # [T]
     n_evals: int
     record: Record
-    input: Tensor | None = None  # the displayed picture, [H, W, 3] uint8
+    input: Tensor | Text | Cells | None = None  # a picture is as displayed, [H, W, 3] uint8
     segments: Tensor | None = None  # [H, W]
     pixel_values: Tensor | None = None  # [T, H, W]
+
+    @property
+    def labels(self) -> tuple[str, ...]:
+        """The features as plots name them: for a table, conditions such as "age > 41"."""
+        if isinstance(self.input, Cells):
+            return self.input.conditions
+        if self.segments is None:
+            return self.feature_names
+        properties = self.record.masking.get("properties", ())
+        return tuple(name if name in properties else f"region {name}" for name in self.feature_names)
 
     def row(self, target: int | str | None = None) -> int:
         """The row of `values` that explains a target."""
@@ -136,6 +170,29 @@ class Explanation:
 
         return plot(self, target, k, path)
 
+    def waterfall(
+        self, target: int | str | None = None, *, k: int = 10, path: str | os.PathLike[str] | None = None
+    ) -> Figure:
+        """Draw the steps from the base to the prediction: the `k` greatest features, and all others as one."""
+        from gpuxai.plots.waterfall import waterfall
+
+        return waterfall(self, self.row(target), k, path)
+
+    def highlight(self, target: int | str | None = None) -> str:
+        """A text with its words coloured for a terminal."""
+        from gpuxai.plots.highlight import for_terminal
+
+        return for_terminal(self, self.row(target))
+
+    def to_html(self) -> str:
+        """What a notebook shows: a text with its words coloured, or else the figure. It needs no other file."""
+        if isinstance(self.input, Text):
+            from gpuxai.plots.highlight import to_html
+        else:
+            from gpuxai.plots.figure import to_html
+
+        return to_html(self)
+
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write one safetensors file, whole or not at all. `gpuxai.load` opens it without the model."""
         from gpuxai.storage import save
@@ -160,9 +217,7 @@ class Explanation:
         return describe(self)
 
     def _repr_html_(self) -> str:
-        from gpuxai.plots.figure import to_html
-
-        return to_html(self)
+        return self.to_html()
 
 
 def relative_error(values: Tensor, stderr: Tensor) -> Tensor:

@@ -4,8 +4,9 @@ A mask is a boolean row with one entry per feature; true means kept. A masker tu
 the engine turns those into outputs, and a method sees only masks and outputs.
 """
 
+import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar, Literal, NamedTuple, Protocol
 
@@ -28,11 +29,18 @@ class Rows:
 
     masks: Tensor  # [B, D], on the format's device
     on_host: Tensor  # the same, for what must be known without waiting for the device
-    backgrounds: Tensor | None = None  # [B]: which background each row shows, where there are several
+    backgrounds: Tensor | None = None  # [B]: which background each row shows; with bins, the key to its draws
+
+
+class Bins(NamedTuple):
+    """Features whose values are drawn anew for each mask: from the input's own bin if kept, else from the others."""
+
+    chances: Tensor  # [D] float64: how often the data falls in the input's bin
+    n_all: int  # the features, counting those that never vary and so are not played
 
 
 class Features(Protocol):
-    """How one input's features lie to each other, on the host."""
+    """What a method may know of one input's features, on the host. Subclasses inherit the answers that most give."""
 
     @property
     def n_features(self) -> int: ...
@@ -40,16 +48,54 @@ class Features(Protocol):
     @property
     def grid(self) -> tuple[int, ...] | None:
         """The shape of the grid that they form, in row-major order, if they form one."""
+        return None
 
     def neighbours(self) -> Tensor | None:
         """The pairs that lie side by side, `[E, 2]`, if the input has such an order."""
+        return None
 
     def hierarchy(self) -> list[tuple[int, int]] | None:
         """The D - 1 merges that join them into one, like with like. Merge i makes node D + i."""
+        return None
+
+    @property
+    def law(self) -> Literal["coins", "sizes"] | Bins:
+        """How LIME draws masks: by a fair coin for each feature, by a uniform number to hide, or by bins."""
+        return "coins"
+
+    @property
+    def cheap(self) -> bool:
+        """Whether models of such inputs are usually so fast that more calls beat more arithmetic."""
+        return False
+
+    @property
+    def default_budget(self) -> int:
+        """For a least-squares fit."""
+        return max(512, 20 * self.n_features)
+
+    @property
+    def n_backgrounds(self) -> int:
+        """A mask's output is the mean over this many rows."""
+        return 1
+
+    @property
+    def weights(self) -> Tensor | None:
+        """Of the backgrounds, summing to 1; None if they are equal."""
+        return None
+
+    def offsets(self, backgrounds: Tensor) -> Tensor:
+        """Numbers that describe these backgrounds, less their mean over all, `[len(backgrounds), P]` float64."""
+        return torch.zeros((len(backgrounds), 0), dtype=torch.float64)
+
+
+def default_batch_size(shape: Sequence[int], device: torch.device) -> int:
+    """As much as 10 photos on a CPU, whose activations stay in the cache; 250 on a GPU, which divides the budgets."""
+    photos, most = (250, 16_000) if device.type == "cuda" else (10, 2000)
+    return min(max(1, photos * 3 * 224 * 224 // math.prod(shape)), most)
 
 
 class Masker(Features, Protocol):
-    """One input, seen as features that can be hidden. Subclasses inherit the answers that most give."""
+    """One input, seen as features that can be hidden."""
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -63,17 +109,16 @@ class Masker(Features, Protocol):
     def kind(self) -> Hashable:
         """Equal for maskers whose rows can share a batch."""
 
-    @property
-    def n_backgrounds(self) -> int:
-        """A mask's output is the mean over this many rows."""
-        return 1
+    def batch_size(self, device: torch.device) -> int:
+        """Rows in a default batch."""
+        return default_batch_size(self.shape, device)
 
     def renderer(self, format: Format) -> Callable[[Rows], Any]:
-        """A function from rows to a new batch of model inputs."""
+        """A function from rows to a new part of a batch."""
 
-    def join(self, batches: Sequence[Any]) -> Any:
-        """One batch from those of several maskers of this kind."""
-        return torch.cat(list(batches))
+    def join(self, parts: Sequence[Any]) -> Any:
+        """The model's batch, from the parts that one or more maskers of this kind rendered."""
+        return parts[0] if len(parts) == 1 else torch.cat(list(parts))
 
     def order(self, masks: Tensor) -> Tensor | None:
         """The order in which to run masks, where that changes their cost."""
@@ -123,8 +168,13 @@ class Player(Protocol):
     @property
     def games(self) -> Sequence[Game]: ...
 
-    def play(self, masks: dict[int, Tensor], logits: bool = False) -> dict[int, Tensor]:
-        """From masks `[M, D]` to outputs `[M, T]`, or with the logits `[M, T + K]`, keyed by the game's place."""
+    def play(
+        self, masks: dict[int, Tensor], logits: bool = False, backgrounds: Mapping[int, Tensor] | None = None
+    ) -> dict[int, Tensor]:
+        """From masks `[M, D]` to outputs `[M, T]`, or with the logits `[M, T + K]`, keyed by the game's place.
+
+        Each mask is averaged over all backgrounds, unless `backgrounds` `[M]` names one for it.
+        """
 
 
 Stop = Literal["enumerated", "tolerance", "budget"]
@@ -178,6 +228,10 @@ class MaskMethod(Method):
 
     @abstractmethod
     def attribute(self, player: Player, effort: Effort) -> list[Attribution]: ...
+
+
+class TreeMethod(Method):
+    """Reads the trees of an ensemble, and calls the model only to settle the targets."""
 
 
 class GridMethod(MaskMethod):

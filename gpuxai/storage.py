@@ -13,7 +13,7 @@ import torch
 from safetensors import SafetensorError, safe_open
 
 from gpuxai.atomic import atomic_file, check_destination
-from gpuxai.explanation import Explanation, Predicted, Record
+from gpuxai.explanation import Cells, Explanation, Predicted, Record, Span, Text
 
 FORMAT = 1
 _KEY = "gpuxai"
@@ -50,6 +50,9 @@ def encode(explanation: Explanation, source: dict[str, Any] | None = None) -> by
         "record": asdict(explanation.record),
         "source": source,
     }
+    for key, kind in (("text", Text), ("cells", Cells)):
+        if isinstance(explanation.input, kind):
+            header[key] = tensors.pop("input")._asdict()
     arrays = {name: tensor.contiguous().numpy() for name, tensor in tensors.items() if tensor is not None}
     return safetensors.numpy.save(arrays, {_KEY: json.dumps(header)})
 
@@ -91,6 +94,11 @@ def read(path: Path, pictures: bool) -> Explanation:
         tensors |= {name: torch.from_numpy(file.get_tensor(name)) for name in present}
         if "segments" in tensors:
             tensors["segments"] = tensors["segments"].long()
+        if text := header.get("text"):
+            tensors["input"] = Text(text["text"], tuple(Span(*span) for span in text["spans"]), tuple(text["read"]))
+        if cells := header.get("cells"):
+            tensors["input"] = Cells(tuple(cells["values"]), tuple(cells["conditions"]))
+        mirrored = header["record"].pop("mirrored", None)
         explanation = Explanation(
             **tensors,
             targets=tuple(header["targets"]),
@@ -99,7 +107,7 @@ def read(path: Path, pictures: bool) -> Explanation:
             output=header["output"],
             predicted=Predicted(**header["predicted"]),
             n_evals=header["n_evals"],
-            record=Record(**header["record"]),
+            record=Record(**header["record"], mirrored=mirrored and tuple(mirrored)),
         )
         if explanation.values.shape != (len(explanation.targets), len(explanation.feature_names)):
             raise ValueError("the values do not match the targets and features")

@@ -1,6 +1,5 @@
 """The loop that renders masks and runs the model, one batch at a time."""
 
-import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -9,11 +8,6 @@ import torch
 from torch import Tensor
 
 from gpuxai.game import Format, Masker, Rows
-
-# Input elements in a default batch. On a CPU that is 10 photos of 224 pixels, whose activations stay in the cache.
-# On a GPU it is 250, which divides the usual budgets.
-_BATCH_ELEMENTS = {"cpu": 10 * 3 * 224 * 224, "cuda": 250 * 3 * 224 * 224}
-_MOST_ROWS = {"cpu": 2000, "cuda": 16000}
 
 
 @dataclass(frozen=True)
@@ -31,6 +25,7 @@ class Job:
     masks: Tensor  # [M, D], M > 0
     reduce: Callable[[Tensor], Tensor]  # from scores [B, C] to what is kept of them, [B, T]
     averaged: bool = True  # over the masker's backgrounds; otherwise only the first is shown
+    backgrounds: Tensor | None = None  # [M]: the one that each mask shows, in place of either
 
 
 class _Task:
@@ -41,19 +36,24 @@ class _Task:
         self._order = job.masker.order(job.masks)
         self._on_host = job.masks if self._order is None else job.masks[self._order]
         self._masks = self._on_host.to(device)
-        self._repeats = job.masker.n_backgrounds if job.averaged else 1
+        self._repeats = job.masker.n_backgrounds if job.averaged and job.backgrounds is None else 1
         self.n_rows = len(job.masks) * self._repeats
+        chosen, weights = job.backgrounds, job.masker.weights if self._repeats > 1 else None
+        self._chosen = None if chosen is None else (chosen if self._order is None else chosen[self._order]).to(device)
+        self._weights = None if weights is None else (weights * self._repeats).to(device)
 
     def _places(self, rows: slice, device: torch.device) -> Tensor:
         return torch.arange(rows.start, rows.stop, device=device).clamp_max(self.n_rows - 1)
 
     def rows(self, rows: slice) -> Rows:
         """Rows past the end repeat the last."""
-        if self.job.masker.n_backgrounds == 1 and rows.stop <= self.n_rows:
-            return Rows(self._masks[rows], self._on_host[rows])
+        if rows.stop <= self.n_rows and (self._chosen is not None or self.job.masker.n_backgrounds == 1):
+            return Rows(self._masks[rows], self._on_host[rows], None if self._chosen is None else self._chosen[rows])
         places, on_host = self._places(rows, self._masks.device), self._places(rows, self._on_host.device)
         return Rows(
-            self._masks[places // self._repeats], self._on_host[on_host // self._repeats], places % self._repeats
+            self._masks.index_select(0, places // self._repeats),
+            self._on_host.index_select(0, on_host // self._repeats),
+            places % self._repeats if self._chosen is None else self._chosen[places],
         )
 
     def keep(self, rows: slice, scores: Tensor) -> None:
@@ -63,15 +63,13 @@ class _Task:
         if self._repeats == 1:
             self._sums[rows] = kept
         else:
-            self._sums.index_add_(0, self._places(rows, kept.device) // self._repeats, kept)
+            places = self._places(rows, kept.device)
+            kept = kept if self._weights is None else kept * self._weights[places % self._repeats, None]
+            self._sums.index_add_(0, places // self._repeats, kept)
 
     def result(self) -> Tensor:
         means = self._sums if self._repeats == 1 else self._sums / self._repeats
         return means if self._order is None else means[self._order.argsort().to(means.device)]
-
-
-def default_batch_size(shape: Sequence[int], device: torch.device) -> int:
-    return min(max(1, _BATCH_ELEMENTS[device.type] // math.prod(shape)), _MOST_ROWS[device.type])
 
 
 def out_of_memory(error: BaseException) -> bool:
@@ -102,7 +100,7 @@ class Batcher:
             )
             try:
                 renderers = {i: renderers.get(i) or jobs[i].masker.renderer(runner.format) for i, _ in spans}
-                batch = _join(jobs[index].masker, [renderers[i](tasks[i].rows(rows)) for i, rows in padded])
+                batch = jobs[index].masker.join([renderers[i](tasks[i].rows(rows)) for i, rows in padded])
                 scores = runner.forward(batch).to(runner.format.device)
             except (RuntimeError, MemoryError) as error:
                 self.halve(self.size if runner.fixed_shape else n_rows, error)
@@ -125,10 +123,6 @@ class Batcher:
                 "Out of memory with a batch of one. Use a smaller input or model, free the device, or choose another."
             ) from error
         self.size = rows // 2
-
-
-def _join(masker: Masker, parts: list[Any]) -> Any:
-    return parts[0] if len(parts) == 1 else masker.join(parts)
 
 
 def _spans(tasks: Sequence[_Task], index: int, start: int, size: int) -> list[tuple[int, slice]]:

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from gpuxai.engine import probe
-from gpuxai.engine.batches import Batcher, Job, default_batch_size
+from gpuxai.engine.batches import Batcher, Job
 from gpuxai.engine.folding import FoldFinder
 from gpuxai.engine.model import Model, Tuning, Variant
 from gpuxai.engine.outputs import Readout, Target, column_names, resolve_targets
@@ -38,7 +38,7 @@ class Engine:
     def __init__(self, model: Model, masker: Masker, advance: Callable[[float], Any] = lambda rows: None) -> None:
         self._model = model
         self._device = model.device(masker.device)
-        self._batcher = Batcher(model.batch_size or default_batch_size(masker.shape, self._device), advance)
+        self._batcher = Batcher(model.batch_size or masker.batch_size(self._device), advance)
         self._given = model.variant(self._device)
         self._folds: dict[nn.Conv2d, nn.Module] = {}
 
@@ -65,9 +65,10 @@ class Engine:
             with finder or nullcontext():
                 probed = self._scores(maskers, [torch.cat([rows, rows[:1]]) for rows in masks])
         except RuntimeError as error:
+            remedy = ", and preprocess= if it wants another size, scaling or number of channels"
             error.add_note(
                 f"gpuxai gave the model inputs of shape {list(maskers[0].shape)} on {self._device}. Set device= if the "
-                "model is elsewhere, and preprocess= if it wants another size, scaling or number of channels."
+                f"model is elsewhere{remedy if len(maskers[0].shape) > 1 else ''}."
             )
             raise
         self._folds = finder.folds() if finder else {}
@@ -88,12 +89,20 @@ class Engine:
             game.n_evals += len(repeated)
             game.exact = entry.budget >= 1 << entry.masker.n_features
             game.tunable = entry.budget >= probe.LEAST_TUNED_BUDGET or self._model.precision not in ("auto", "full")
-            if entry.masker.n_backgrounds > 1:
-                (base,) = self._batcher.run(self._given.runner(), [Job(entry.masker, rows[1:2], game.readout)])
-                game.ends = torch.cat([game.ends[:1], check_finite(base, game.readout)])
-                game.n_evals += entry.masker.n_backgrounds
             games.append(game)
+        averaged = [game for game in games if game.masker.n_backgrounds > 1]
+        bases = self._batcher.run(
+            self._given.runner(), [Job(g.masker, g.probe_masks[1:2], g.readout) for g in averaged]
+        )
+        for game, base in zip(averaged, bases, strict=True):
+            game.ends = torch.cat([game.ends[:1], check_finite(base, game.readout)])
+            game.n_evals += game.masker.n_backgrounds
         return games
+
+    def scores(self, masker: Masker, masks: Sequence[Tensor], backgrounds: Sequence[Tensor]) -> list[Tensor]:
+        """All of the model's scores, as it gives them, for sets of masks with a background each."""
+        jobs = [Job(masker, rows, _unchanged, backgrounds=own) for rows, own in zip(masks, backgrounds, strict=True)]
+        return self._batcher.run(self._given.runner(), jobs)
 
     def open_plain(self, masker: Masker) -> ProbedGame:
         """The game of a function of masks: every output is a target, and nothing is tuned."""
@@ -206,6 +215,10 @@ def _game(
 ) -> ProbedGame:
     readout = Readout.choose(output, torch.tensor(targets, device=scores.device), on_host, gives_logits)
     best = on_host[0].double().argmax()[None]
+    mirrored = False
+    if len(names) == 2:
+        sums = replace(readout, targets=torch.arange(2))(on_host).sum(1)
+        mirrored = bool((sums - float(output != "log_odds")).abs().max() < 1e-4)
     return ProbedGame(
         masker=masker,
         readout=readout,
@@ -217,4 +230,5 @@ def _game(
         ends=outputs[:2],
         probe_scores=scores,
         n_evals=len(masks),
+        mirrored=(names[0], names[1]) if mirrored else None,
     )

@@ -63,6 +63,15 @@ class Tuning:
     channels_last: bool
 
 
+def predict_function(model: Any) -> tuple[Any, Any]:
+    """What to call for a model's scores, which for a scikit-learn estimator is a method, and its classes if known."""
+    names = () if callable(model) else ("predict_proba", "decision_function", "predict")
+    function = next((getattr(model, name) for name in names if hasattr(model, name)), model)
+    classes = getattr(getattr(function, "__self__", None), "classes_", None)
+    by_class = getattr(function, "__name__", "") != "predict" and getattr(classes, "ndim", 0) == 1
+    return function, classes if by_class else None
+
+
 class Model:
     """A module or callable, with the options that say how to run it."""
 
@@ -92,6 +101,7 @@ class Model:
         self.batch_size = None if batch_size is None else whole_number("batch_size", batch_size, 1)
         self.compile = compile
         self.gives_logits = output == "softmax"  # known, and so not to be guessed from the scores' range
+        self.gives_probabilities = getattr(function, "__name__", "") == "predict_proba"
         self._device = None if device is None else check_device(device)
         self._moved, self._tuned = Replica(), Replica()
 

@@ -31,6 +31,7 @@ class ProbedGame:
     ends: Tensor  # [2, T], over all of them
     probe_scores: Tensor  # [P, C], as the model gave them
     n_evals: int
+    mirrored: tuple[str, str] | None = None  # the names of two classes whose outputs have a constant sum
     exact: bool = False  # the answer is enumerated, so it deserves the model's own precision
     tunable: bool = False
     precision: str = "full"
@@ -47,6 +48,11 @@ class ProbedGame:
     @property
     def spread(self) -> Tensor:
         return _partly_kept(self.probe_outputs).std(0)
+
+    @functools.cached_property
+    def may_be_constant(self) -> bool:
+        """Whether some output, in floating point, was the same on every probe."""
+        return self.probe_scores.is_floating_point() and bool((self.probe_outputs == self.ends[0]).all(0).any())
 
     @functools.cached_property
     def _rivalry(self) -> Rivalry | None:

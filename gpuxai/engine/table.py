@@ -1,6 +1,6 @@
 """Evaluating masks for a method."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -20,25 +20,34 @@ class Table:
     runner: Runner
     second_opinion: Runner | None  # the model as given, where `runner` is not
 
-    def play(self, masks: dict[int, Tensor], logits: bool = False) -> dict[int, Tensor]:
-        outputs = self._run(self.runner, masks, logits)
+    def play(
+        self, masks: dict[int, Tensor], logits: bool = False, backgrounds: Mapping[int, Tensor] | None = None
+    ) -> dict[int, Tensor]:
+        backgrounds = backgrounds or {}
+        outputs = self._run(self.runner, masks, logits, backgrounds)
         sound = torch.stack([rows.isfinite().all() for rows in outputs.values()]).tolist()
         for index in (index for index, is_sound in zip(outputs, sound, strict=True) if not is_sound):
             if self.second_opinion is not None:  # 16 bits may overflow on masks that the probe did not meet
-                broken = ~outputs[index].isfinite().all(1)
-                again = self._run(self.second_opinion, {index: masks[index][broken.cpu()]}, logits)
+                broken = ~outputs[index].isfinite().all(1).cpu()
+                theirs = {index: backgrounds[index][broken]} if index in backgrounds else {}
+                again = self._run(self.second_opinion, {index: masks[index][broken]}, logits, theirs)
                 outputs[index][broken] = again[index]
             check_finite(outputs[index], self.games[index].readout)
         for index, rows in outputs.items():
             _level(rows, self.games[index])
         return outputs
 
-    def _run(self, runner: Runner, masks: dict[int, Tensor], logits: bool) -> dict[int, Tensor]:
-        jobs = {i: Job(self.games[i].masker, rows, self.games[i].reader(logits)) for i, rows in masks.items()}
+    def _run(
+        self, runner: Runner, masks: dict[int, Tensor], logits: bool, backgrounds: Mapping[int, Tensor]
+    ) -> dict[int, Tensor]:
+        jobs = {
+            i: Job(self.games[i].masker, rows, self.games[i].reader(logits), backgrounds=backgrounds.get(i))
+            for i, rows in masks.items()
+        }
         busy = {index: job for index, job in jobs.items() if len(job.masks)}
         outputs = dict(zip(busy, self.batcher.run(runner, list(busy.values())), strict=True))
         for index, job in jobs.items():
-            self.games[index].n_evals += len(job.masks) * job.masker.n_backgrounds
+            self.games[index].n_evals += len(job.masks) * (1 if index in backgrounds else job.masker.n_backgrounds)
             if index not in outputs:
                 outputs[index] = job.reduce(self.games[index].probe_scores[:0])
         return outputs
@@ -46,7 +55,7 @@ class Table:
 
 def _level(outputs: Tensor, game: ProbedGame) -> None:
     """Keep a constant game constant. Batches of another size round differently, and that is no effect of a mask."""
-    if game.probe_scores.is_floating_point():
+    if game.may_be_constant:
         whole, own = game.ends[0], outputs[:, : game.ends.shape[1]]
         rounding = min(64 * torch.finfo(game.probe_scores.dtype).eps, 1e-5) * whole.abs()
         constant = (game.probe_outputs == whole).all(0) & ((own - whole).abs() <= rounding).all(0)

@@ -8,14 +8,15 @@ import torch
 from torch import Tensor
 
 from gpuxai.estimation import surrogate
+from gpuxai.estimation.laws import BinLaw
 from gpuxai.estimation.regression import Design, Fit, Regression, pad
 from gpuxai.estimation.sampling import Law, Sample
-from gpuxai.game import Attribution, Game
+from gpuxai.game import Attribution, Bins, Features, Game
 
 ESTIMATORS = ("auto", "regression", "surrogate")
 
-# From one input's values and variance, [T, D] each, to those of a fit on fewer features.
-Select = Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]
+# From one input's features, values and variance, [T, D] each, to those of a fit on fewer features.
+Select = Callable[[Features, Tensor, Tensor], tuple[Tensor, Tensor]]
 
 
 @dataclass(frozen=True)
@@ -30,15 +31,17 @@ class Played:
 
 
 def wants_surrogate(estimator: str, game: Game, n_masks: int) -> bool:
-    """Features have neighbours in images, whose models are slow enough for arithmetic to be worth a saved call."""
+    """Images and words have neighbours, and their models are slow enough for arithmetic to be worth a saved call."""
+    if estimator == "surrogate" and isinstance(game.features.law, Bins):
+        raise ValueError("LIME on a table draws new values for each mask, which no surrogate can copy. Use 'auto'.")
     if n_masks >= 1 << game.n_features:
         return False
     if estimator == "auto":
-        return n_masks < surrogate.MOST_FREE_MASKS and game.neighbours is not None
+        return n_masks < surrogate.MOST_FREE_MASKS and not game.features.cheap and game.neighbours is not None
     return estimator == "surrogate"
 
 
-def attribute(law: Law, estimator: str, played: Sequence[Played], select: Select | None) -> list[Attribution]:
+def attribute(law: Law | BinLaw, estimator: str, played: Sequence[Played], select: Select | None) -> list[Attribution]:
     wanted = [wants_surrogate(estimator, one.game, len(one.sample.masks)) for one in played]
     found: dict[int, Attribution] = {}
     for refine in set(wanted):
@@ -51,13 +54,13 @@ def attribute(law: Law, estimator: str, played: Sequence[Played], select: Select
     return [found[index] for index in range(len(played))]
 
 
-def _attribute(law: Law, played: Sequence[Played], refine: bool, select: Select | None) -> list[Attribution]:
+def _attribute(law: Law | BinLaw, played: Sequence[Played], refine: bool, select: Select | None) -> list[Attribution]:
     games = [one.game for one in played]
     outputs = pad([one.columns[:, : one.n_targets] for one in played])
     regression = Regression(Design.of([one.sample for one in played], law.anchored, outputs.device))
     fit = regression.fit(outputs)
     refined = None
-    if refine:
+    if refine and not isinstance(law, BinLaw):
         logits = pad([one.columns[:, one.n_targets :] for one in played])
         with contextlib.suppress(torch.OutOfMemoryError):  # the calls are made, and must not be lost
             refined = surrogate.refine(law, games, [len(o.columns) for o in played], regression, fit, outputs, logits)
@@ -95,7 +98,7 @@ def _attribute(law: Law, played: Sequence[Played], refine: bool, select: Select 
 def _narrow(regression: Regression, fit: Fit, games: Sequence[Game], select: Select) -> Fit:
     """Refit each input on its selected features, keeping the fitted mean."""
     parts = [
-        select(fit.values[index, :, : game.n_features], fit.variance[index, :, : game.n_features])
+        select(game.features, fit.values[index, :, : game.n_features], fit.variance[index, :, : game.n_features])
         for index, game in enumerate(games)
     ]
     values, variance = (pad(tensors) for tensors in zip(*parts, strict=True))

@@ -7,7 +7,9 @@ import torch
 from torch import Tensor
 
 from gpuxai.estimation.estimators import Played, Select, attribute, wants_surrogate
-from gpuxai.estimation.sampling import Law, draw, safe_budget
+from gpuxai.estimation.folds import FoldedGame, FoldPlayer
+from gpuxai.estimation.laws import BinLaw, sample_for
+from gpuxai.estimation.sampling import Law, safe_budget
 from gpuxai.explanation import relative_error
 from gpuxai.game import Attribution, Effort, Player
 
@@ -15,24 +17,31 @@ _LEAST_FIRST_ROUND = 200  # with fewer masks, an error bar is too uncertain to s
 
 
 def estimate(
-    law: Law, estimator: str, player: Player, effort: Effort, select: Select | None = None
+    law: Law | BinLaw, estimator: str, player: Player, effort: Effort, select: Select | None = None
 ) -> list[Attribution]:
     """Estimate the fit that `law` defines for each of the player's games. Later rounds reuse every earlier call."""
-    games, tolerance = player.games, effort.tolerance
+    tolerance = effort.tolerance
     spend = {
         index: budget if tolerance is None else min(budget, max(_LEAST_FIRST_ROUND, safe_budget(game.n_features)))
-        for index, (game, budget) in enumerate(zip(games, effort.budgets, strict=True))
+        for index, (game, budget) in enumerate(zip(player.games, effort.budgets, strict=True))
     }
-    surrogate = any(wants_surrogate(estimator, games[index], budget) for index, budget in spend.items())
+    surrogate = any(wants_surrogate(estimator, player.games[index], budget) for index, budget in spend.items())
+    if estimator != "surrogate" and select is None:
+        player = FoldPlayer(player, effort)
+    games = player.games
     outputs = [torch.cat([game.ends, game.end_logits], 1) if surrogate else game.ends for game in games]
     results: dict[int, Attribution] = {}
     while spend:
-        samples = {index: draw(law, games[index].n_features, budget, effort.seed) for index, budget in spend.items()}
+        samples = {
+            index: sample_for(law, games[index].features, budget, effort.seed) for index, budget in spend.items()
+        }
         unplayed = {index: sample.masks[len(outputs[index]) :] for index, sample in samples.items()}
-        for index, fresh in player.play(unplayed, logits=surrogate).items():
+        keys = {i: sample.keys[len(outputs[i]) :] for i, sample in samples.items() if sample.keys is not None}
+        for index, fresh in player.play(unplayed, surrogate, keys).items():
             outputs[index] = torch.cat([outputs[index], fresh])
         played = [Played(games[index], sample, outputs[index]) for index, sample in samples.items()]
-        results.update(zip(spend, attribute(law, estimator, played, select), strict=True))
+        for index, one, result in zip(spend, played, attribute(law, estimator, played, select), strict=True):
+            results[index] = one.game.merge(result, one.columns) if isinstance(one.game, FoldedGame) else result
         for index, spent in list(spend.items()):
             result = results[index]
             del spend[index]

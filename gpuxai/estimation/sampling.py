@@ -6,7 +6,7 @@ Masks are drawn on the host from private generators, so one seed gives the same 
 import functools
 import itertools
 import math
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterator
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -40,11 +40,12 @@ class Sample:
     masks: Tensor  # [M, D] bool
     weights: Tensor  # [M], summing to the law's whole mass in expectation
     unseen: Tensor  # [M / 2], the share of each pair's stratum that was not drawn
+    keys: Tensor | None = None  # [M], to each mask's random values. Such masks are independent, not complements.
 
     @property
     def complete(self) -> bool:
         """Whether every possible mask is here."""
-        return len(self.masks) == 1 << self.masks.shape[1]
+        return self.keys is None and len(self.masks) == 1 << self.masks.shape[1]
 
 
 def safe_budget(n_features: int) -> int:
@@ -94,6 +95,36 @@ def _draw(law: Law, n_features: int, n_pairs: int, seed: int) -> Sample:
         weights=torch.from_numpy(np.concatenate([mass[[-1, 0]], pair_weights.ravel()])),
         unseen=torch.from_numpy(np.concatenate([[0.0], (1 - counts / capacity)[strata]])),
     )
+
+
+def draw_coins(chances: Tensor, budget: int, seed: int) -> Sample:
+    """Masks that keep each feature by its own chance, `[D]` float64. The first two have no weight."""
+    n_features, n_rows = len(chances), budget // 2 * 2
+    small = n_rows * n_features <= 1 << 21
+    # A rare side is drawn often enough to be measured, and weighted down to match.
+    floor = min(0.02, 0.5 / n_features)
+    drawn, chances = chances.clamp(floor, 1 - floor), chances.clamp(1e-6, 1 - 1e-6)
+    rare = (drawn != chances).nonzero()[:, 0]
+    masks = torch.empty((n_rows, n_features), dtype=torch.bool)
+    limits = drawn.float().numpy()
+    for start, uniform in (_uniform_cached if small else _uniform)(n_rows, n_features, seed):
+        np.less(uniform, limits, out=masks[start : start + len(uniform)].numpy())
+    masks[0], masks[1] = True, False
+    odds = torch.where(masks[:, rare], (chances / drawn)[rare], ((1 - chances) / (1 - drawn))[rare])
+    weights = odds.prod(1).index_fill_(0, torch.arange(2), 0)
+    keys = torch.from_numpy(np.random.default_rng([seed, 1]).integers(1, 1 << 62, n_rows))
+    return Sample(masks, weights, torch.ones(n_rows // 2, dtype=torch.float64), keys)
+
+
+def _uniform(n_rows: int, n_features: int, seed: int) -> Iterator[tuple[int, NDArray[np.float32]]]:
+    rng, step = np.random.default_rng([seed, 0]), (1 << 21) // n_features
+    for start in range(0, n_rows, step):
+        yield start, rng.random((min(step, n_rows - start), n_features), np.float32)
+
+
+@functools.lru_cache(maxsize=4)
+def _uniform_cached(n_rows: int, n_features: int, seed: int) -> list[tuple[int, NDArray[np.float32]]]:
+    return list(_uniform(n_rows, n_features, seed))
 
 
 def _allocate(

@@ -1,35 +1,44 @@
 """What the explainers of every kind of input have in common."""
 
+import functools
 import hashlib
 import json
 import math
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from contextlib import closing
 from dataclasses import replace
 from typing import Any
 
-import torch
 from torch import Tensor
 
-from gpuxai.engine.batches import default_batch_size
+from gpuxai.checks import whole_number
 from gpuxai.engine.core import Engine, Entry
 from gpuxai.engine.model import Model
+from gpuxai.engine.outputs import Target
 from gpuxai.engine.probe import ProbedGame
-from gpuxai.explainers.ahead import default_workers, prepare_ahead
+from gpuxai.explainers.ahead import prepare_ahead
 from gpuxai.explainers.pipeline import Item, explain_games
 from gpuxai.explainers.progress import progress_bar
 from gpuxai.explainers.request import Request
 from gpuxai.explainers.sources import Source, Ticket
 from gpuxai.explanation import Explanation
-from gpuxai.game import GradientMethod, Masker
+from gpuxai.game import GradientMethod, Masker, Method
 
 ClassNames = Sequence[str] | Mapping[int, str]
 
 
-class Explainer:
-    def __init__(self, model: Model, class_names: ClassNames | None) -> None:
-        self._model = model
+class Explainer(ABC):
+    """A model, with a way to cut its inputs into features and hide them."""
+
+    def __init__(self, given: Any, model: Model, class_names: ClassNames | None) -> None:
+        self._given, self._model = given, model
         self.class_names = None if class_names is None else _as_names(class_names)
+
+    @property
+    def model(self) -> Any:
+        """The model, as it was given."""
+        return self._given
 
     @property
     def output(self) -> str:
@@ -37,7 +46,80 @@ class Explainer:
         output = self._model.output
         if callable(output):
             return getattr(output, "__name__", type(output).__name__).replace("<lambda>", "custom")
-        return "probability" if output == "softmax" else output
+        known = output == "softmax" or (output == "raw" and self._model.gives_probabilities)
+        return "probability" if known else output
+
+    def explain(
+        self,
+        input: Any,
+        /,
+        method: str | Method = "shap",
+        *,
+        target: Target = None,
+        budget: int | None = None,
+        tolerance: float | None = None,
+        seed: int = 0,
+        progress: bool | None = None,
+    ) -> Explanation:
+        """Explain the model's output on one input.
+
+        Args:
+            method: a name such as "shap" or "lime", or options such as `gpuxai.Lime(top_k=5)`.
+            target: a class index or name, or a list of them; by default the predicted class.
+            budget: masks to evaluate, for each background row if there are any. The default grows with the features.
+            tolerance: stop before the budget is spent, once ‖stderr‖ / ‖values‖ is under this.
+            seed: chooses the masks.
+            progress: show a bar; by default on long work in a terminal or notebook.
+        """
+        request = Request.of(method, budget, tolerance, seed)
+        return self._explain_one(self._prepare(input, target, request), request, progress)
+
+    def explain_many(
+        self,
+        inputs: Any,
+        /,
+        method: str | Method = "shap",
+        *,
+        targets: Any = None,
+        budget: int | None = None,
+        tolerance: float | None = None,
+        seed: int = 0,
+        workers: int | None = None,
+        progress: bool | None = None,
+    ) -> Iterator[Explanation]:
+        """Explain inputs lazily and in order. Each answer is that of `explain`, whose options these are, but for:
+
+        Args:
+            inputs: any iterable, Dataset or DataLoader, of inputs or of (input, label) pairs; or a table of rows.
+            targets: one target for each input, one class for all, or "label" for the dataset's own labels.
+            workers: processes that prepare inputs ahead of the model. Only images have any by default.
+        """
+        request = Request.of(method, budget, tolerance, seed)
+        source = self._source(inputs, targets, bool(workers))
+        return self._explain_many(source, self._preparer(source, request), request, workers, progress)
+
+    @abstractmethod
+    def _prepare(self, input: Any, target: Target, request: Request, /) -> Item: ...
+
+    @abstractmethod
+    def _witness(self) -> Any:
+        """A fixed input, by which a run tells models apart."""
+
+    def _source(self, inputs: Any, targets: Any, shareable: bool) -> Source:
+        return Source(inputs, targets, None, None, shareable)
+
+    def _preparer(self, source: Source, request: Request) -> Callable[[Ticket], Item]:
+        return functools.partial(self._prepare_ticket, source, request)
+
+    def _prepare_ticket(self, source: Source, request: Request, ticket: Ticket) -> Item:
+        return self._prepare(*source.fetch(ticket), request)
+
+    def _default_workers(self, n_inputs: int | None) -> int:
+        return 0
+
+    def _explain_one(self, item: Item, request: Request, progress: bool | None) -> Explanation:
+        with progress_bar(progress, item.budget, "mask") as advance:
+            return self._explain_group([item], request, advance)[0]
 
     def _alternatives(self, masker: Masker) -> Sequence[Masker]:
         """The forms in which the model might want this input, in order. The first that it accepts is used."""
@@ -91,8 +173,7 @@ class Explainer:
         self, source: Source, prepare: Callable[[Ticket], Item], request: Request, workers: int | None
     ) -> Generator[Explanation | Exception, None, None]:
         """Each input's explanation or error, in order. A few inputs at a time share batches and solves."""
-        if workers is None:
-            workers = default_workers(self._model.device(torch.device("cpu")), source.length)
+        workers = self._default_workers(source.length) if workers is None else workers
         group: list[Item] = []
         with closing(prepare_ahead(source, prepare, workers)) as prepared:
             for item in prepared:
@@ -111,11 +192,12 @@ class Explainer:
     def _is_full(self, group: Sequence[Item]) -> bool:
         """Enough batches that the last, short one hardly matters, yet few enough that results keep coming."""
         masker = group[0].masker
-        batch_size = self._model.batch_size or default_batch_size(masker.shape, self._model.device(masker.device))
+        batch_size = self._model.batch_size or masker.batch_size(self._model.device(masker.device))
         longest = max(item.budget for item in group)
         padded = len(group) * longest * max(item.masker.n_features for item in group)
         pixels = len(group) * math.prod(masker.shape)
-        return len(group) >= 64 or len(group) * longest >= 48 * batch_size or max(padded, pixels) >= 1 << 24
+        rows = len(group) * longest * masker.n_backgrounds
+        return len(group) >= 64 or rows >= 48 * batch_size or max(padded, pixels) >= 1 << 24
 
     def _explain_or_fail(self, group: Sequence[Item], request: Request) -> Sequence[Explanation | Exception]:
         try:
@@ -134,14 +216,20 @@ class Explainer:
         workers: int | None,
         progress: bool | None,
     ) -> Iterator[Explanation]:
-        stream = self._explain_stream(source, prepare, request, workers)
-        with closing(stream), progress_bar(progress, source.length, "input") as advance:
-            for place, outcome in enumerate(stream):
-                if isinstance(outcome, Exception):
-                    outcome.add_note(f"This is input {place} of explain_many, counting from 0.")
-                    raise outcome
-                advance(1)
-                yield outcome
+        workers = None if workers is None else whole_number("workers", workers, 0)
+        return _until_error(self._explain_stream(source, prepare, request, workers), source.length, progress)
+
+
+def _until_error(
+    stream: Generator[Explanation | Exception, None, None], length: int | None, progress: bool | None
+) -> Iterator[Explanation]:
+    with closing(stream), progress_bar(progress, length, "input") as advance:
+        for place, outcome in enumerate(stream):
+            if isinstance(outcome, Exception):
+                outcome.add_note(f"This is input {place} of explain_many, counting from 0.")
+                raise outcome
+            advance(1)
+            yield outcome
 
 
 def _as_names(names: ClassNames) -> tuple[str, ...]:

@@ -1,22 +1,24 @@
 """Explaining image models."""
 
 import functools
+import hashlib
 import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
-from typing import Any, Self
+from typing import Any, Self, cast
 
 import numpy as np
 import torch
+from PIL import Image
 from torch import Tensor, nn
 
 from gpuxai.checks import one_of, whole_number
 from gpuxai.engine.model import Model, best_device
 from gpuxai.engine.outputs import Output, Target
+from gpuxai.explainers.ahead import default_workers
 from gpuxai.explainers.base import ClassNames, Explainer
 from gpuxai.explainers.pipeline import Item
 from gpuxai.explainers.pretrained import load_pretrained
-from gpuxai.explainers.progress import progress_bar
 from gpuxai.explainers.request import MAX_FEATURES, Request
 from gpuxai.explainers.sources import Source, Ticket
 from gpuxai.explanation import Explanation
@@ -81,8 +83,8 @@ class ImageExplainer(Explainer):
             raise ValueError(
                 "fill='drop' works without compile, properties and volume. Leave those out, or use another fill."
             )
-        self._given = model
         super().__init__(
+            model,
             Model(
                 dropper or model,
                 output=output,
@@ -120,11 +122,6 @@ class ImageExplainer(Explainer):
             "properties": list(properties),
         }
 
-    @property
-    def model(self) -> Callable[..., Any]:
-        """The model, as it was given."""
-        return self._given
-
     @classmethod
     def from_pretrained(cls, name: str | os.PathLike[str], **options: Any) -> Self:
         """Load a classifier with its own preprocessing and class names, to explain its probabilities.
@@ -139,14 +136,7 @@ class ImageExplainer(Explainer):
         # Report a bad option before a long download. Only the fill may need the real model.
         cls(nn.Identity(), **{key: value for key, value in options.items() if key != "fill"})
         loaded = load_pretrained(os.fspath(name))
-        output = options.pop("output", "raw" if loaded.task == "regression" else "probability")
-        output = "sigmoid" if loaded.task == "multi_label" and output == "probability" else output
-        defaults: dict[str, Any] = {
-            "preprocess": loaded.preprocess,
-            "class_names": loaded.class_names,
-            "output": output,
-        }
-        explainer = cls(loaded.model.eval().to(device), **(defaults | options))
+        explainer = cls(loaded.model.eval().to(device), **({"preprocess": loaded.preprocess} | loaded.options(options)))
         explainer._model.gives_logits = True
         return explainer
 
@@ -178,9 +168,7 @@ class ImageExplainer(Explainer):
             progress: show a bar; by default on long work in a terminal or notebook.
         """
         request = Request.of(method, budget, tolerance, seed)
-        item = self._prepare(image, target, segments, preprocessed, request)
-        with progress_bar(progress, item.budget, "mask") as advance:
-            return self._explain_group([item], request, advance)[0]
+        return self._explain_one(self._prepare(image, target, request, segments, preprocessed), request, progress)
 
     def explain_many(
         self,
@@ -207,8 +195,8 @@ class ImageExplainer(Explainer):
         self._check_several(images)
         request = Request.of(method, budget, tolerance, seed)
         source = Source(images, targets, segments, 5 if self._reader.volume else 4, shareable=bool(workers))
-        workers = None if workers is None else whole_number("workers", workers, 0)
-        return self._explain_many(source, self._preparer(source, preprocessed, request), request, workers, progress)
+        prepare = functools.partial(self._prepare_entry, source, preprocessed, request)
+        return self._explain_many(source, prepare, request, workers, progress)
 
     def _check_several(self, images: Any) -> None:
         shape = tuple(getattr(images, "shape", ()))
@@ -216,13 +204,33 @@ class ImageExplainer(Explainer):
         if isinstance(images, Tensor | np.ndarray) and len(shape) in (2, 3) and (len(shape) == 2 or min(shape) <= 4):
             raise ValueError(f"Shape {list(shape)} looks like one image. Use explain, or give a batch [N, C, H, W].")
 
-    def _preparer(self, source: Source, preprocessed: bool, request: Request) -> Callable[[Ticket], Item]:
-        return functools.partial(self._prepare_ticket, source, preprocessed, request)
+    def _default_workers(self, n_inputs: int | None) -> int:
+        return default_workers(self._model.device(torch.device("cpu")), n_inputs)
 
-    def _prepare_ticket(self, source: Source, preprocessed: bool, request: Request, ticket: Ticket) -> Item:
-        return self._prepare(*source.fetch(ticket), ticket.segments, preprocessed, request)
+    def _witness(self) -> Image.Image:
+        """Coloured waves and fine grain, on which preprocessing is told apart too."""
+        y, x = np.mgrid[:256, :320]
+        waves = [np.sin(x / 9 + y / 31), np.sin(y / 5) * np.cos(x / 43), np.sin(np.hypot(x - 90, y - 70) / 13)]
+        grain = 37 * np.sin(x * y + x**2)[:, :, None]
+        return Image.fromarray(np.rint(127.5 + 90 * np.stack(waves, 2) + grain).astype(np.uint8))
 
-    def _prepare(self, image: Any, target: Target, segments: Any, preprocessed: bool, request: Request) -> Item:
+    def _identity(self, witness: Item) -> dict[str, Any]:
+        masker = cast(ImageMasker, witness.masker)
+        pixels = masker.planes.flatten()
+        identity = {
+            "input_shape": masker.shape,
+            "input": pixels[np.linspace(0, len(pixels) - 1, 101).astype(int)].tolist(),
+        }
+        if callable(self._reader.segmenter):  # a function's name says too little
+            identity["segmenter"] = hashlib.sha256(masker.segments.numpy().tobytes()).hexdigest()[:16]
+        return super()._identity(witness) | identity
+
+    def _prepare_entry(self, source: Source, preprocessed: bool, request: Request, ticket: Ticket) -> Item:
+        return self._prepare(*source.fetch(ticket), request, ticket.segments, preprocessed)
+
+    def _prepare(
+        self, image: Any, target: Target, request: Request, segments: Any = None, preprocessed: bool = False
+    ) -> Item:
         method = request.method
         if objection := self._objection(method):
             raise ValueError(objection)
@@ -245,7 +253,7 @@ class ImageExplainer(Explainer):
             masker=reading.masker,
             budget=2,
             feature_names=reading.feature_names,
-            target=target.tolist() if isinstance(target, Tensor | np.ndarray) else target,
+            target=target,
             masking=self._masking | {"segments": origin},
             input=reading.picture,
             segments=reading.masker.segments,

@@ -12,7 +12,7 @@ from gpuxai.engine.core import Engine
 from gpuxai.engine.outputs import Target
 from gpuxai.engine.probe import ProbedGame
 from gpuxai.explainers.request import Request
-from gpuxai.explanation import Explanation, Predicted, Record
+from gpuxai.explanation import Cells, Explanation, Predicted, Record, Text
 from gpuxai.game import Attribution, Effort, GradientMethod, Masker, MaskMethod
 
 
@@ -25,8 +25,13 @@ class Item:
     feature_names: tuple[str, ...]
     target: Target = None
     masking: dict[str, Any] = field(default_factory=dict)
-    input: Tensor | None = None
+    input: Tensor | Text | Cells | None = None
     segments: Tensor | None = None
+    played: Tensor | None = None  # which features the masker has, if it leaves out those that cannot matter
+
+    def __post_init__(self) -> None:
+        if hasattr(self.target, "tolist"):
+            object.__setattr__(self, "target", self.target.tolist())  # type: ignore[union-attr]
 
 
 def explain_games(
@@ -41,7 +46,9 @@ def explain_games(
             effort = Effort([item_of[id(game)].budget for game in table.games], request.tolerance, request.seed)
             found.update(zip(map(id, table.games), method.attribute(table, effort), strict=True))
             del table  # with its copy of the weights, before the next one is made
-    return [_assemble(game, item_of[id(game)], found[id(game)], request, output) for game in games]
+    else:
+        raise ValueError(f"The method {method.name!r} needs a TabularExplainer of a tree ensemble. Use 'shap' here.")
+    return [assemble(game, item_of[id(game)], found[id(game)], request, output) for game in games]
 
 
 def _by_gradients(engine: Engine, game: ProbedGame, item: Item, method: GradientMethod) -> Attribution:
@@ -64,7 +71,7 @@ def _by_gradients(engine: Engine, game: ProbedGame, item: Item, method: Gradient
     )
 
 
-def _assemble(game: ProbedGame, item: Item, found: Attribution, request: Request, output: str) -> Explanation:
+def assemble(game: ProbedGame, item: Item, found: Attribution, request: Request, output: str) -> Explanation:
     constant = [name for name, same in zip(game.target_names, found.constant.tolist(), strict=True) if same]
     if constant:
         warnings.warn(
@@ -74,9 +81,15 @@ def _assemble(game: ProbedGame, item: Item, found: Attribution, request: Request
         )
     scores = game.probe_scores
     dtype = torch.float32 if scores.is_floating_point() and scores.itemsize < 8 else torch.float64
+
+    def by_feature(columns: Tensor) -> Tensor:
+        if item.played is None:
+            return columns.to(dtype)
+        return columns.new_zeros(len(columns), len(item.feature_names)).index_copy_(1, item.played, columns).to(dtype)
+
     return Explanation(
-        values=found.values.to(dtype),
-        stderr=None if found.stderr is None else found.stderr.to(dtype),
+        values=by_feature(found.values),
+        stderr=None if found.stderr is None else by_feature(found.stderr),
         prediction=game.ends[0].to("cpu", dtype, copy=True),
         base=found.base.to(dtype),
         targets=tuple(game.targets),
@@ -98,6 +111,7 @@ def _assemble(game: ProbedGame, item: Item, found: Attribution, request: Request
             precision=game.precision,
             precision_error=game.precision_error,
             masking=item.masking,
+            mirrored=game.mirrored,
         ),
         input=item.input,
         segments=item.segments,

@@ -1,4 +1,4 @@
-"""Loading image classifiers by name, with their own preprocessing and class names."""
+"""Loading classifiers by name, with their own preprocessing and class names."""
 
 import json
 from collections.abc import Callable, Sequence
@@ -24,6 +24,28 @@ class Pretrained:
     preprocess: Callable[..., Any]
     class_names: Sequence[str] | None
     task: str = "single_label"  # or "multi_label", "regression"
+
+    def options(self, given: dict[str, Any]) -> dict[str, Any]:
+        """An explainer's options: those given, and else the model's class names and its kind of probability."""
+        output = given.get("output", "raw" if self.task == "regression" else "probability")
+        output = "sigmoid" if self.task == "multi_label" and output == "probability" else output
+        return {"class_names": self.class_names} | given | {"output": output}
+
+
+def load_text_classifier(name: str) -> Pretrained:
+    """Its `preprocess` is the tokenizer."""
+    folder = Path(name).expanduser()
+    _read_config(folder / "config.json" if folder.is_dir() else _download_config(name))
+    with torch.random.fork_rng(devices=[]):
+        loaded = _transformers(str(folder) if folder.is_dir() else name, "SequenceClassification", "AutoTokenizer")
+    config: Any = loaded.model.config
+    if config.pad_token_id is None:  # a decoder finds each row's last token by it
+        config.pad_token_id = config.eos_token_id
+    return loaded
+
+
+def class_names_of(config: Any) -> list[str]:
+    return [config.id2label[index] for index in range(config.num_labels)]
 
 
 def load_pretrained(name: str) -> Pretrained:
@@ -88,18 +110,21 @@ def _timm(name: str) -> Pretrained:
     return Pretrained(model, transform if grey else PictureTransform(transform), names)
 
 
-def _transformers(name: str) -> Pretrained:
+def _transformers(name: str, task: str = "ImageClassification", preprocessor: str = "AutoImageProcessor") -> Pretrained:
     transformers = import_extra("transformers")
-    model, report = transformers.AutoModelForImageClassification.from_pretrained(name, output_loading_info=True)
+    loader = getattr(transformers, f"AutoModelFor{task}")
+    if type(transformers.AutoConfig.from_pretrained(name)) not in loader._model_mapping:
+        raise ValueError(f"transformers cannot load {name!r} for {task}. Is it a model for another kind of input?")
+    model, report = loader.from_pretrained(name, output_loading_info=True)
     if report["missing_keys"]:  # transformers fills them at random, and an explanation of that would be noise
         raise ValueError(
             f"{name!r} has no trained weights for {', '.join(sorted(report['missing_keys'])[:2])}. "
-            "Choose a model fine-tuned for classification, or use ImageExplainer(model, output=...)."
+            "Choose a model fine-tuned for classification, or give the explainer your own model and output=."
         )
     config = model.config
-    names = [config.id2label[index] for index in range(config.num_labels)]
-    task = (config.problem_type or "single_label").removesuffix("_classification")
-    return Pretrained(model, transformers.AutoImageProcessor.from_pretrained(name), names, task)
+    kind = config.problem_type or ("regression" if config.num_labels == 1 and "Sequence" in task else "single_label")
+    preprocess = getattr(transformers, preprocessor).from_pretrained(name)
+    return Pretrained(model, preprocess, class_names_of(config), kind.removesuffix("_classification"))
 
 
 def _torchvision(name: str) -> Pretrained:

@@ -9,7 +9,9 @@ from typing import Any
 
 from torch.utils.data import DataLoader, Dataset, IterableDataset, Subset, default_collate
 
-_INPUT_KEYS = ("image", "img", "pixel_values", "input")
+from gpuxai.maskers.columns import is_frame, records
+
+_INPUT_KEYS = ("image", "img", "pixel_values", "input", "text", "sentence")
 _LABEL_KEYS = ("label", "labels", "target")
 _MISSING = object()
 
@@ -27,7 +29,12 @@ class Source:
     """`batch_ndim` is the axes of a batch of inputs. `shareable` says that workers may read a Dataset themselves."""
 
     def __init__(
-        self, inputs: Any, targets: Any, segments: Iterable[Any] | None, batch_ndim: int = 4, shareable: bool = False
+        self,
+        inputs: Any,
+        targets: Any,
+        segments: Iterable[Any] | None,
+        batch_ndim: int | None = 4,
+        shareable: bool = False,
     ) -> None:
         indexable = isinstance(inputs, Dataset) or (not isinstance(inputs, Iterable) and hasattr(inputs, "__getitem__"))
         self._is_dataset = indexable and isinstance(inputs, Sized) and not isinstance(inputs, IterableDataset)
@@ -73,14 +80,14 @@ class Source:
     def _entries(self) -> Iterator[Any]:
         if self._is_dataset:
             indices = range(len(self._inputs))
-            yield from indices if self._by_index else (_split(self._inputs[index]) for index in indices)
+            yield from indices if self._by_index else (self._split(self._inputs[index]) for index in indices)
             return
         batched = isinstance(self._inputs, DataLoader) and self._inputs.batch_sampler is not None
         for entry in self._inputs:
             if batched and self._holds_entries(entry):
-                yield from map(_split, entry)
+                yield from map(self._split, entry)
                 continue
-            inputs, labels = _split(entry)
+            inputs, labels = self._split(entry)
             if batched or getattr(inputs, "ndim", 0) == self._batch_ndim:
                 yield from zip(
                     inputs, labels if self._by_label and labels is not None else itertools.repeat(None), strict=False
@@ -97,6 +104,17 @@ class Source:
             else:
                 yield inputs, labels
 
+    def _split(self, entry: Any) -> tuple[Any, Any]:
+        """An entry or batch as its input and its label, if it has one."""
+        if isinstance(entry, Mapping):
+            key = next((key for key in _INPUT_KEYS if key in entry), None)
+            if key is None:
+                raise ValueError(f"The entries have the keys {list(entry)}. Put the input under one of {_INPUT_KEYS}.")
+            return entry[key], next((entry[key] for key in _LABEL_KEYS if key in entry), None)
+        if isinstance(entry, tuple | list) and entry:
+            return entry[0], entry[1] if len(entry) > 1 else None
+        return entry, None
+
     def _holds_entries(self, batch: Any) -> bool:
         """Whether a loader's batch is a list of entries, and not a column of inputs beside one of labels."""
         if not isinstance(batch, list | tuple):
@@ -112,7 +130,7 @@ class Source:
 
     def fetch(self, ticket: Ticket) -> tuple[Any, Any]:
         """The input and its target."""
-        one, label = _split(self._inputs[ticket.entry]) if self._by_index else ticket.entry
+        one, label = self._split(self._inputs[ticket.entry]) if self._by_index else ticket.entry
         if not self._by_label:
             return one, ticket.target
         if label is None:
@@ -126,6 +144,31 @@ class Source:
         return one, label
 
 
+class RowSource(Source):
+    """The rows of a table. A mapping or a list of values is one row, and not an input beside its label."""
+
+    def __init__(self, inputs: Any, targets: Any, shareable: bool) -> None:
+        if getattr(inputs, "ndim", 2) == 1:
+            raise ValueError("This is one row. Use explain, or give a table of rows.")
+        super().__init__(_Records(inputs) if is_frame(inputs) else inputs, targets, None, 2, shareable)
+
+    def _split(self, entry: Any) -> tuple[Any, Any]:
+        first = entry[0] if isinstance(entry, tuple | list) and entry else None
+        labelled = getattr(first, "ndim", 0) > 0 or isinstance(first, Mapping | tuple | list)
+        return super()._split(entry) if labelled else (entry, None)
+
+
+class _Records:
+    def __init__(self, frame: Any) -> None:
+        self._frame, self.shape = frame, frame.shape
+
+    def __len__(self) -> int:
+        return len(self._frame)
+
+    def __iter__(self) -> Iterator[Any]:
+        yield from records(self._frame)
+
+
 def _is_input(thing: Any) -> bool:
     is_path = isinstance(thing, os.PathLike) or (isinstance(thing, str) and os.path.isfile(thing))
     return is_path or getattr(thing, "ndim", 0) >= 2 or hasattr(thing, "getpixel")
@@ -135,18 +178,6 @@ def _opens_its_own_files(dataset: Any) -> bool:
     if type(dataset) is Subset:
         return _opens_its_own_files(dataset.dataset)
     return type(dataset).__module__ == "torchvision.datasets.folder"
-
-
-def _split(entry: Any) -> tuple[Any, Any]:
-    """An entry or batch as its input and its label, if it has one."""
-    if isinstance(entry, Mapping):
-        key = next((key for key in _INPUT_KEYS if key in entry), None)
-        if key is None:
-            raise ValueError(f"The entries have the keys {list(entry)}. Put the input under one of {_INPUT_KEYS}.")
-        return entry[key], next((entry[key] for key in _LABEL_KEYS if key in entry), None)
-    if isinstance(entry, tuple | list) and entry:
-        return entry[0], entry[1] if len(entry) > 1 else None
-    return entry, None
 
 
 def _length(inputs: Any) -> int | None:

@@ -29,16 +29,6 @@ class PlainMasker(Masker):
     def kind(self) -> Hashable:
         return self.n_features
 
-    @property
-    def grid(self) -> None:
-        return None
-
-    def neighbours(self) -> None:
-        return None
-
-    def hierarchy(self) -> None:
-        return None
-
     def renderer(self, format: Format) -> Callable[[Rows], Tensor]:
         # A copy, since the function may write to its argument. A module with weights gets 0 and 1 in their dtype.
         return lambda rows: rows.masks.to(format.dtype or torch.bool, copy=True)

@@ -60,6 +60,8 @@ class TokenMasker(ImageMasker):
         )
 
     def join(self, batches: Sequence[TokenBatch]) -> TokenBatch:
+        if len(batches) == 1:
+            return batches[0]
         images, keep = torch.cat([b.images for b in batches]), torch.cat([b.keep for b in batches])
         return TokenBatch(images, keep, max(batch.width for batch in batches))
 

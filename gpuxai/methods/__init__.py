@@ -10,6 +10,7 @@ from gpuxai.methods.occlusion import Occlusion
 from gpuxai.methods.partition import Partition
 from gpuxai.methods.rise import Rise
 from gpuxai.methods.shap import Shap
+from gpuxai.methods.tree import Tree
 
 __all__ = [
     "METHODS",
@@ -22,10 +23,11 @@ __all__ = [
     "Partition",
     "Rise",
     "Shap",
+    "Tree",
     "resolve",
 ]
 
-_KINDS = (Shap, Lime, Banzhaf, Partition, Occlusion, Rise, IntegratedGradients, GradCam, Lrp)
+_KINDS = (Shap, Lime, Banzhaf, Partition, Occlusion, Rise, IntegratedGradients, GradCam, Lrp, Tree)
 METHODS: dict[str, Method] = {kind.name: kind() for kind in _KINDS}
 
 

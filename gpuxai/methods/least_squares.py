@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from gpuxai.checks import one_of
 from gpuxai.estimation.estimators import ESTIMATORS
-from gpuxai.game import Budgets, Features, MaskMethod
+from gpuxai.game import Bins, Budgets, Features, MaskMethod
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -19,4 +19,5 @@ class LeastSquares(MaskMethod):
 
     def budgets(self, features: Features) -> Budgets:
         n = features.n_features
-        return Budgets(least=min(1 << n, 2 * n + 2), default=max(512, 20 * n), most=1 << n)
+        most = 1 << (62 if isinstance(features.law, Bins) else n)  # with bins, one mask has many outputs
+        return Budgets(least=min(most, 2 * n + 2), default=features.default_budget, most=most)

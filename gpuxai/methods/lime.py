@@ -6,9 +6,10 @@ from torch import Tensor
 
 from gpuxai.checks import number_above, one_of, whole_number
 from gpuxai.estimation import selection
-from gpuxai.estimation.laws import CoinLaw
+from gpuxai.estimation.laws import BinLaw, CoinLaw, SizeLaw
 from gpuxai.estimation.rounds import estimate
-from gpuxai.game import Attribution, Effort, Player
+from gpuxai.estimation.sampling import Law
+from gpuxai.game import Attribution, Bins, Effort, Features, Player
 from gpuxai.methods.least_squares import LeastSquares
 
 _SELECTIONS = {"forward": selection.forward, "highest_weights": selection.highest_weights}
@@ -19,33 +20,39 @@ class Lime(LeastSquares):
     """The weighted linear fit that the lime package converges to, without its ridge penalty.
 
     Args:
-        kernel_width: how fast a mask's weight falls with its cosine distance from the whole input.
+        kernel_width: how fast a mask's weight falls with its distance from the whole input. The default is 0.25
+            in cosine distance; for tables, 0.75·√D in the root of the number of features hidden.
         top_k: fit only this many features for each target; the others get zero.
         selection: how they are chosen: "forward", "highest_weights", or "auto", which is forward up to six.
         estimator: "regression", "surrogate", or "auto" to choose by the kind of input.
     """
 
-    kernel_width: float = 0.25
+    kernel_width: float | None = None
     top_k: int | None = None
     selection: str = "auto"
 
     name = "lime"
 
     def __post_init__(self) -> None:
-        # Below this width only the whole input has any weight, and no line is defined.
-        object.__setattr__(self, "kernel_width", number_above("kernel_width", self.kernel_width, 0.03))
+        if self.kernel_width is not None:  # below 0.03 only the whole input has any weight, and no line is defined
+            object.__setattr__(self, "kernel_width", number_above("kernel_width", self.kernel_width, 0.03))
         if self.top_k is not None:
             object.__setattr__(self, "top_k", whole_number("top_k", self.top_k, 1))
         one_of("selection", self.selection, ("auto", *_SELECTIONS))
         super().__post_init__()
 
+    def _law(self, features: Features) -> Law | BinLaw:
+        if isinstance(features.law, Bins):
+            return BinLaw(self.kernel_width)
+        return (SizeLaw if features.law == "sizes" else CoinLaw)(self.kernel_width or 0.25)
+
     def attribute(self, player: Player, effort: Effort) -> list[Attribution]:
         select = None if self.top_k is None else self._select
-        return estimate(CoinLaw(self.kernel_width), self.estimator, player, effort, select)
+        return estimate(self._law(player.games[0].features), self.estimator, player, effort, select)
 
-    def _select(self, values: Tensor, variance: Tensor) -> tuple[Tensor, Tensor]:
+    def _select(self, features: Features, values: Tensor, variance: Tensor) -> tuple[Tensor, Tensor]:
         if self.top_k is None or self.top_k >= values.shape[1]:
             return values, variance
         choose = _SELECTIONS.get(self.selection, selection.forward if self.top_k <= 6 else selection.highest_weights)
-        gram = selection.exact_gram(CoinLaw(self.kernel_width), values.shape[1]).to(values.device)
+        gram = selection.exact_gram(self._law(features), features).to(values.device)
         return selection.refit(gram, values, variance, choose(gram, values, self.top_k))

@@ -3,6 +3,7 @@
 import base64
 import html
 import io
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -10,7 +11,8 @@ from matplotlib.axes import Axes
 from matplotlib.cm import ScalarMappable
 from matplotlib.collections import LineCollection
 from matplotlib.colors import Normalize
-from matplotlib.figure import Figure
+from matplotlib.container import BarContainer
+from matplotlib.figure import Figure, FigureBase
 from numpy.typing import NDArray
 
 from gpuxai.checks import whole_number
@@ -20,28 +22,34 @@ from gpuxai.plots.canvas import canvas
 from gpuxai.plots.overlay import COLOURS, view
 
 _MOST_TARGETS = 6
-_MOST_BARS = 100
+MOST_BARS = 100
 _SIDE = 900
 
 
 def plot(explanation: Explanation, target: int | str | None, k: int, path: Any) -> Figure:
-    whole_number("k", k, 1, _MOST_BARS)
+    whole_number("k", k, 1, MOST_BARS)
     rows = range(min(len(explanation.targets), _MOST_TARGETS)) if target is None else [explanation.row(target)]
     pictured = explanation.segments is not None
     height = max(4.1, 1.4 + 0.22 * min(k, explanation.values.shape[1]))
     with canvas(path, 12 if pictured else 7.5, height * len(rows)) as figure:
         for row, panel in zip(rows, figure.subfigures(len(rows), 1, squeeze=False)[:, 0], strict=True):
             top = explanation.top(k, explanation.targets[row])
-            panel.suptitle(text.headline(explanation, row), fontsize=14, fontweight="bold")
-            footer = filter(None, [text.provenance(explanation), text.quality(explanation, row)])
-            panel.supxlabel("; ".join(footer), fontsize=9, color="0.35", wrap=True)
+            caption(panel, explanation, row)
             if pictured:
                 plain, painted, bars = panel.subplots(1, 3, width_ratios=[1, 1, 0.9])
                 _draw_pictures(plain, painted, explanation, row, top)
             else:
                 bars = panel.subplots()
-            _draw_bars(bars, explanation, row, top)
+            labels = [text.feature_label(explanation, feature.feature) for feature in top]
+            margins = [Z95 * (feature.stderr or 0) for feature in top]
+            draw_bars(bars, labels, [feature.value for feature in top], margins, f"effect on {text.units(explanation)}")
     return figure
+
+
+def caption(panel: FigureBase, explanation: Explanation, row: int) -> None:
+    panel.suptitle(text.headline(explanation, row), fontsize=14, fontweight="bold")
+    footer = filter(None, [text.provenance(explanation), text.quality(explanation, row)])
+    panel.supxlabel("; ".join(footer), fontsize=9, color="0.35", wrap=True)
 
 
 def to_html(explanation: Explanation) -> str:
@@ -88,22 +96,25 @@ def _deepest_point(inside: NDArray[np.bool_]) -> tuple[float, float]:
     return float(x), float(y)
 
 
-def _draw_bars(axes: Axes, explanation: Explanation, row: int, top: list[Feature]) -> None:
-    values = [feature.value for feature in top]
-    margins = [Z95 * (feature.stderr or 0) for feature in top]
-    axes.barh(
-        range(len(top)),
+def draw_bars(
+    axes: Axes, labels: Sequence[str], values: Sequence[float], margins: Sequence[float], units: str, left: Any = None
+) -> BarContainer:
+    """From the top down, red for and blue against, with 95% intervals. They start at zero, or at `left`."""
+    bars = axes.barh(
+        range(len(labels)),
         values,
+        left=left,
         color=[COLOURS(0.85 if value > 0 else 0.15) for value in values],
         xerr=margins if any(margins) else None,
         error_kw={"ecolor": "0.2", "elinewidth": 1, "capsize": 2},
     )
-    axes.set_yticks(range(len(top)), [text.feature_label(explanation, feature.feature) for feature in top])
+    axes.set_yticks(range(len(labels)), labels)
     axes.invert_yaxis()
-    axes.axvline(0, color="0.2", linewidth=0.8)
+    if left is None:
+        axes.axvline(0, color="0.2", linewidth=0.8)
     axes.locator_params(axis="x", nbins=4)
     axes.ticklabel_format(axis="x", scilimits=(-3, 5), useOffset=False)
-    label = f"effect on {text.units(explanation)}" + (", with 95% interval" if any(margins) else "")
-    axes.set_xlabel(label, labelpad=12)  # below the power of ten, where there is one
+    axes.set_xlabel(units + ", with 95% interval" * any(margins), labelpad=12)  # below any power of ten
     axes.tick_params(axis="y", length=0)
     axes.spines[["top", "right", "left"]].set_visible(False)
+    return bars

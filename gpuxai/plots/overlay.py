@@ -7,6 +7,7 @@ import numpy as np
 from matplotlib import colormaps
 from numpy.typing import NDArray
 from PIL import Image
+from torch import Tensor
 
 from gpuxai.explanation import Explanation
 
@@ -26,7 +27,7 @@ class View(NamedTuple):
 
 def view(explanation: Explanation, row: int, side: int) -> View:
     """No longer than `side`. The overlay is shaded by the picture in grey, so that its colours cannot mislead."""
-    if explanation.input is None or explanation.segments is None:
+    if not isinstance(explanation.input, Tensor) or explanation.segments is None:
         raise ValueError("Only the explanation of an image has a picture.")
     values = explanation.heatmap(explanation.targets[row])
     place = int(values.abs().sum((1, 2)).argmax()) if values.ndim == 3 else None

@@ -1,15 +1,15 @@
 """Explanations in words."""
 
-from gpuxai.explanation import Z95, Explanation
+from gpuxai.explanation import Z95, Explanation, Text
 
 UNITS = {"raw": "output", "sigmoid": "probability", "log_odds": "log-odds"}
-_METHODS = {"shap": "SHAP", "lime": "LIME", "banzhaf": "Banzhaf", "rise": "RISE", "gradcam": "Grad-CAM", "lrp": "LRP"}
+_METHODS = {"shap": "SHAP", "lime": "LIME", "rise": "RISE", "gradcam": "Grad-CAM", "lrp": "LRP", "tree": "TreeSHAP"}
 _STOPS = {"enumerated": "exact", "tolerance": "tolerance met", "budget": "budget spent"}
 
 
 def printable(text: str, width: int) -> str:
     """A user's text on one line, without control characters, cut to `width`."""
-    text = "".join(char if char.isprintable() else repr(char)[1:-1] for char in text)
+    text = "".join(char if char.isprintable() or char in "\u200c\u200d" else repr(char)[1:-1] for char in text)
     return text if len(text) <= width else text[: width - 1] + "…"
 
 
@@ -21,10 +21,26 @@ def method_name(explanation: Explanation) -> str:
     return _METHODS.get(explanation.record.method, explanation.record.method.replace("_", " ").capitalize())
 
 
+def number(value: float) -> str:
+    """To four digits, or to the last whole one."""
+    return f"{value:.0f}" if 1000 <= abs(value) < 1e15 else f"{value:.4g}"
+
+
+def stated(name: str, value: object) -> str:
+    """A column and its value."""
+    return f"{name} is missing" if value is None else f"{name} = {number(value) if type(value) is float else value}"
+
+
 def feature_label(explanation: Explanation, feature: int) -> str:
-    name = printable(explanation.feature_names[feature], 28)
-    is_region = explanation.segments is not None and name not in explanation.record.masking.get("properties", ())
-    return f"region {name}" if is_region else name
+    return printable(explanation.labels[feature], 28 if explanation.segments is not None else 48)
+
+
+def unread(explanation: Explanation) -> str:
+    """What part of a text the model did not read, if any."""
+    shown = explanation.input
+    if not isinstance(shown, Text) or not (count := len(shown.text) - (shown.read[1] - shown.read[0])):
+        return ""
+    return f"{count:,} of {len(shown.text):,} characters unread"
 
 
 def headline(explanation: Explanation, row: int) -> str:
@@ -50,7 +66,8 @@ def provenance(explanation: Explanation) -> str:
     missed = record.stop == "budget" and record.tolerance is not None
     stop = "budget spent before the tolerance was met" if missed else _STOPS[record.stop]
     size = f"{explanation.values.shape[1]} features, {explanation.n_evals:,} model calls"
-    return f"{method_name(explanation)}, {size}" + (f" ({stop})" if explanation.pixel_values is None else "")
+    size += f" ({stop})" if explanation.pixel_values is None else ""
+    return ", ".join(filter(None, [method_name(explanation), size, unread(explanation)]))
 
 
 def describe(explanation: Explanation, k: int = 5, most_targets: int = 5) -> str:

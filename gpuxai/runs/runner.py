@@ -134,7 +134,7 @@ def _work(
 
     stamps = {name: images.stamp(folder / name) for name in names}
     source = Source([folder / name for name in names], [target] * len(names), None)
-    stream = explainer._explain_stream(source, explainer._preparer(source, False, request), request, workers)
+    stream = explainer._explain_stream(source, explainer._preparer(source, request), request, workers)
     writes: collections.deque[Future[None]] = collections.deque()
     # A thread writes, so that the model never waits for the disk. Leaving the block finishes what it was given.
     with closing(stream), ThreadPoolExecutor(1) as writer:

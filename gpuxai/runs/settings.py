@@ -1,15 +1,13 @@
 """What decides a run's answers, and how two such descriptions differ."""
 
-import hashlib
 import json
 from dataclasses import asdict
 from typing import Any
 
 import numpy as np
-from PIL import Image
 
 from gpuxai.engine.outputs import Target
-from gpuxai.explainers.image import ImageExplainer
+from gpuxai.explainers.base import Explainer
 from gpuxai.explainers.request import Request
 
 _EVIDENCE = {
@@ -18,21 +16,13 @@ _EVIDENCE = {
     "scores": "the model gives other scores",
     "class_names": "the classes have other names",
     "segmenter": "the segments function gives other regions",
+    "background": "the background or its groups differ",
 }
 
 
-def _witness() -> Image.Image:
-    """A fixed picture of coloured waves and fine grain, on which preprocessing and models are told apart."""
-    y, x = np.mgrid[:256, :320]
-    waves = np.stack([np.sin(x / 9 + y / 31), np.sin(y / 5) * np.cos(x / 43), np.sin(np.hypot(x - 90, y - 70) / 13)], 2)
-    return Image.fromarray(np.rint(127.5 + 90 * waves + 37 * np.sin(x * y + x**2)[:, :, None]).astype(np.uint8))
-
-
-def describe(explainer: ImageExplainer, request: Request, target: Target) -> dict[str, Any]:
+def describe(explainer: Explainer, request: Request, target: Target) -> dict[str, Any]:
     """As JSON. It calls the model, so a fault that every image would meet is raised here, before any is read."""
-    witness = explainer._prepare(_witness(), target, None, False, Request(request.method, None, None, 0))
-    masker: Any = witness.masker
-    pixels = masker.planes.flatten()
+    witness = explainer._prepare(explainer._witness(), target, Request(request.method, None, None, 0))
     settings = {
         "method": request.method.name,
         **asdict(request.method),  # type: ignore[call-overload]
@@ -41,12 +31,8 @@ def describe(explainer: ImageExplainer, request: Request, target: Target) -> dic
         "seed": request.seed,
         "target": witness.target,
         **explainer._identity(witness),
-        "device": explainer._model.device(masker.device).type,
-        "input_shape": masker.shape,
-        "input": pixels[np.linspace(0, len(pixels) - 1, 101).astype(int)].tolist(),
+        "device": explainer._model.device(witness.masker.device).type,
     }
-    if callable(explainer._reader.segmenter):  # a function's name says too little
-        settings["segmenter"] = hashlib.sha256(masker.segments.numpy().tobytes()).hexdigest()[:16]
     if isinstance(target, int | str):
         settings["target"] = [target]
     return json.loads(json.dumps(settings, default=int))  # type: ignore[no-any-return]

@@ -1,0 +1,48 @@
+"""TreeSHAP, through the shap package."""
+
+import warnings
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from gpuxai.exports import import_extra
+from gpuxai.game import Budgets, Features, TreeMethod
+
+
+@dataclass(frozen=True, kw_only=True)
+class Tree(TreeMethod):
+    """The exact Shapley values of a tree ensemble's own output: a forest's probability, or a booster's margin.
+
+    Args:
+        background: hide columns behind the background, as "shap" does. Otherwise a hidden column follows the
+            training rows down the trees, which is faster and answers another question.
+    """
+
+    background: bool = True
+
+    name = "tree"
+
+    def budgets(self, features: Features) -> Budgets:
+        return Budgets(2, 2, 2)
+
+    def values(self, ensemble: Any, rows: Any, backgrounds: list[tuple[float, Any]]) -> tuple[Any, Any, str]:
+        """`[N, C, D]`, the base `[C]` and the units. `backgrounds` are tables of equal rows, each with its weight."""
+        shap = import_extra("shap")
+        values, base = 0.0, 0.0
+        for weight, table in backgrounds if self.background else [(1.0, None)]:
+            # Given a bare table, shap would keep 100 of its rows.
+            masker = None if table is None else shap.maskers.Independent(table, max_samples=len(table))
+            perturbation = "interventional" if self.background else "tree_path_dependent"
+            with warnings.catch_warnings(action="ignore"):
+                try:
+                    explainer = shap.TreeExplainer(ensemble, masker, feature_perturbation=perturbation)
+                except ValueError as error:
+                    raise TypeError(
+                        f"method='tree' cannot read a {type(ensemble).__name__} ({error}). Give the explainer the "
+                        "tree ensemble itself and its numeric columns, not a Pipeline or function; or use 'shap'."
+                    ) from None
+                values = values + weight * explainer.shap_values(rows)
+            base = base + weight * np.ravel(explainer.expected_value)
+        units = explainer.model.tree_output
+        return np.atleast_3d(values).transpose(0, 2, 1), base, units if units in ("probability", "log_odds") else "raw"
