@@ -22,7 +22,7 @@ from benchmarks.harness import Setting, Table, race, seconds
 from benchmarks.memory import in_new_process, peak_megabytes
 from benchmarks.peers import PEERS
 from benchmarks.speed import BARE, PLAIN, Size, bare_forward, peer_run, ready_batch
-from gpuxai.runs.folder import find_images
+from gpuxai.runs.folder import Folder
 
 CPU = torch.device("cpu")
 _PHOTOS = ("chelsea.png", "coffee.png", "astronaut.png", "rocket.jpg", "motorcycle_left.png")
@@ -41,7 +41,7 @@ def write_photos(folder: Path, count: int, side: int, source: Path | None = None
     """Links to the first photos in `source`, or else crops."""
     folder.mkdir()
     if source is not None:
-        for place, name in enumerate(find_images(source)[:count]):
+        for place, name in enumerate(Folder(source).names()[:count]):
             (folder / f"{place:05}{Path(name).suffix}").symlink_to((source / name).resolve())
     else:
         for place, picture in enumerate(itertools.islice(crops(side), count)):
@@ -97,7 +97,7 @@ def throughput(setting: Setting) -> Iterator[Table]:
     images = [subjects.preprocess(picture, 32) for picture in itertools.islice(crops(32), ours)]
     precision = explainer.explain(images[0], PLAIN, budget=size.budget).record.precision
     batch = ready_batch(images[0].to(device), precision, True)
-    fast = subjects.tuned(network, images[0].to(device), precision)  # type: ignore[arg-type]
+    fast = subjects.tuned(network, images[0].to(device), precision)
 
     def loop(peer: Any) -> None:
         for image in images[:theirs]:

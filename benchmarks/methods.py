@@ -22,7 +22,7 @@ from benchmarks.harness import OUT, Setting, Table, race, seconds
 from gpuxai.engine.model import Variant
 from gpuxai.game import default_batch_size
 from gpuxai.maskers.files import read_image
-from gpuxai.runs.folder import find_images
+from gpuxai.runs.folder import Folder
 
 PLAIN = gpuxai.Shap(estimator="regression")
 
@@ -38,7 +38,7 @@ def _network(name: str, small_name: str, setting: Setting, **small: Any) -> nn.M
 def _images(setting: Setting, count: int) -> list[Tensor]:
     pictures: Iterator[Image.Image] = crops(256)
     if setting.images is not None:
-        pictures = (read_image(setting.images / name) for name in find_images(setting.images))
+        pictures = (read_image(setting.images / name) for name in Folder(setting.images).names())
     side, count = (32, 1) if setting.small else (224, count)
     return [subjects.preprocess(picture, side).to(setting.device) for picture in itertools.islice(pictures, count)]
 

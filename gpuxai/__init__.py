@@ -7,6 +7,7 @@ if TYPE_CHECKING:
     from gpuxai import audit, scorers
     from gpuxai.explainers.game import explain_game
     from gpuxai.explainers.image import ImageExplainer
+    from gpuxai.explainers.permutation import permutation_importance
     from gpuxai.explainers.table import TabularExplainer
     from gpuxai.explainers.text import TextExplainer
     from gpuxai.explanation import Explanation
@@ -14,6 +15,7 @@ if TYPE_CHECKING:
     from gpuxai.runs.reader import Run, open_run
     from gpuxai.runs.runner import run
     from gpuxai.storage import load
+    from gpuxai.summary import Summary, summarise
 
 __version__ = "0.1.0"
 __all__ = [
@@ -29,6 +31,7 @@ __all__ = [
     "Rise",
     "Run",
     "Shap",
+    "Summary",
     "TabularExplainer",
     "TextExplainer",
     "Tree",
@@ -36,8 +39,10 @@ __all__ = [
     "explain_game",
     "load",
     "open_run",
+    "permutation_importance",
     "run",
     "scorers",
+    "summarise",
 ]
 
 # Names load on first use, so that `gpuxai --help` need not wait for torch. Those not listed here are methods.
@@ -45,12 +50,15 @@ _HOMES = {
     "Explanation": "explanation",
     "ImageExplainer": "explainers.image",
     "Run": "runs.reader",
+    "Summary": "summary",
     "TabularExplainer": "explainers.table",
     "TextExplainer": "explainers.text",
     "explain_game": "explainers.game",
     "load": "storage",
     "open_run": "runs.reader",
+    "permutation_importance": "explainers.permutation",
     "run": "runs.runner",
+    "summarise": "summary",
 }
 
 

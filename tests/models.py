@@ -35,3 +35,39 @@ def announced():
     return ImageExplainer(
         net, transform, segments="grid", n_segments=9, class_names=["a", "b", "c<i>", "d"], batch_size=10
     )
+
+
+def sentiment(texts):
+    """The log-odds of praise, in which "not" turns "good" round."""
+    return [text.count("good") * (-1 if "not" in text else 2) - text.count("bad") + text.count("😍") for text in texts]
+
+
+def reviewer():
+    return sentiment
+
+
+def loans(n_rows=120):
+    """A table with every kind of column, and labels."""
+    import numpy as np
+    import pandas as pd
+
+    rng = np.random.default_rng(0)
+    table = pd.DataFrame(
+        {
+            "age": rng.integers(18, 70, n_rows),
+            "rate": rng.normal(3, 1, n_rows).round(2),
+            "town": rng.choice(["Köln", "=1+1", "a<b>c"], n_rows),
+            "owner": rng.random(n_rows) < 0.4,
+        }
+    )
+    return table, np.where((table.age > 40) & (table.town != "Köln") | (table.rate > 4), "good", "bad")
+
+
+def lender():
+    from sklearn.compose import make_column_transformer
+    from sklearn.ensemble import RandomForestClassifier
+    from sklearn.pipeline import make_pipeline
+    from sklearn.preprocessing import OneHotEncoder
+
+    encode = make_column_transformer((OneHotEncoder(handle_unknown="ignore"), ["town"]), remainder="passthrough")
+    return make_pipeline(encode, RandomForestClassifier(10, random_state=0)).fit(*loans())

@@ -8,7 +8,7 @@ from torch import nn
 from torch.testing import assert_close
 
 from gpuxai import ImageExplainer
-from gpuxai.cli.options import load_explainer
+from gpuxai.cli.models import explainer_for
 from gpuxai.scorers import Box, Region, Similarity
 
 
@@ -70,7 +70,7 @@ def sharded():
 
 
 def test_a_sharded_model_is_never_moved(image, fast_bfloat16):
-    explainer = load_explainer("tests.test_scorers:sharded", output="raw")
+    explainer = explainer_for({"model": "tests.test_scorers:sharded", "output": "raw"}, "image")
     result = explainer.explain(image)
     assert_close(result.prediction[0], explainer.model(image[None]).max().detach())
     assert [parameter.device.type for parameter in explainer.model.parameters()] == ["cpu", "cpu", "meta", "meta"]

@@ -1,13 +1,17 @@
 """The command that compares methods."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated, cast
 
 from typer import Argument, Context, Option
 
 import gpuxai
 from gpuxai.atomic import check_destination
 from gpuxai.cli import options as opt
+from gpuxai.cli.models import explainer_for
+
+if TYPE_CHECKING:
+    from gpuxai.explainers.image import ImageExplainer
 
 _FIGURE = Path("gpuxai-compare.png")
 
@@ -39,19 +43,21 @@ def compare(
     from gpuxai.maskers.files import read_image
     from gpuxai.methods import resolve
     from gpuxai.plots.canvas import check_figure_path
-    from gpuxai.runs.folder import find_images
+    from gpuxai.runs.folder import Folder
 
     # Everything that can be wrong without the model is checked first, as a comparison takes minutes.
     chosen = None if methods is None else [resolve(name.strip()) for name in methods.split(",")]
     csv = csv or out.with_suffix(".csv")
     check_figure_path(out)
     check_destination(csv)
-    files = [file for path in images for file in ([path / n for n in find_images(path)] if path.is_dir() else [path])]
+    files = [
+        file for path in images for file in ([path / n for n in Folder(path).names()] if path.is_dir() else [path])
+    ]
     files = [file for file in files if file.name != _FIGURE.name]  # left in the folder by an earlier comparison
     opt.check_distinct(files, [out, csv])
     for file in files:
         read_image(file)
-    explainer = opt.explainer_for(context)
+    explainer = cast("ImageExplainer", explainer_for(context.params, "image"))
     wanted = opt.parse_targets([target] if target else None)
     comparison = gpuxai.audit.compare(
         explainer, files, chosen, target=wanted[0] if wanted else None, budget=budget, seed=seed

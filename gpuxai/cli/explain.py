@@ -1,21 +1,27 @@
-"""The commands that explain one image."""
+"""The commands that explain one input."""
 
+import os
+import sys
 import time
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 from typer import Argument, Context, Option
 
 from gpuxai.atomic import check_destination
+from gpuxai.checks import whole_number
 from gpuxai.cli import options as opt
+from gpuxai.cli.models import explainer_for, kind_of
 
 DEMO_MODEL = "timm/resnet18.a1_in1k"
 
 
 def explain(
     context: Context,
-    image: Annotated[Path, Argument(metavar="IMAGE", help="An image file.")],
     model: opt.Model,
+    source: Annotated[Path | None, Argument(metavar="[INPUT]", help="An image, a .txt file or a CSV.")] = None,
+    text: Annotated[str | None, Option(metavar="WORDS", help="A text to explain, in place of a file.")] = None,
+    row: Annotated[int | None, Option(metavar="N", help="The row of a CSV, counting from 0. Default: 0.")] = None,
     method: opt.Method = "shap",
     target: opt.Target = None,
     budget: opt.Budget = None,
@@ -23,39 +29,64 @@ def explain(
     seed: opt.Seed = 0,
     device: opt.Device = None,
     out: Annotated[
-        Path | None, Option(metavar="FILE", help="The figure to write. Default: IMAGE-METHOD.png in this folder.")
+        Path | None,
+        Option(metavar="FILE", help="The figure or .html page to write. Default: INPUT-METHOD.png, or .html for text."),
     ] = None,
     save: Annotated[Path | None, Option(metavar="FILE", help="Also save the explanation, for gpuxai.load.")] = None,
     segments: opt.Segments = None,
     n_segments: opt.NSegments = None,
     fill: opt.Fill = None,
+    features: opt.Features = None,
+    column: opt.Column = None,
+    background: opt.Background = None,
+    n_background: opt.NBackground = None,
+    drop: opt.Drop = None,
     output: opt.Output = None,
     precision: opt.Precision = None,
     batch_size: opt.BatchSize = None,
     compile: opt.Compile = False,
 ) -> None:
-    """Explain one image: print the top regions, and write a figure."""
+    """Explain one image, text or row: print the top features, and write a figure."""
     from gpuxai.explainers.request import Request
     from gpuxai.maskers.files import read_image
     from gpuxai.plots.canvas import check_figure_path
 
     # Everything that can be wrong without the model is checked before it is fetched.
     request = Request.of(method, budget, tolerance, seed)
-    picture = read_image(image)
-    out = out or Path(f"{image.stem}-{request.method.name}.png")
-    check_figure_path(out)
-    opt.check_distinct([image], [out] if save is None else [out, save])
+    if (source is None) == (text is None):
+        raise ValueError("Give either a file to explain or --text.")
+    kind = "text" if source is None else kind_of(source, column)
+    in_table = source is not None and (kind == "table" or column is not None)
+    if row is not None and not in_table:
+        raise ValueError("--row chooses a row of a CSV file. Leave it out here.")
+    one: Any = text if source is None else read_image(source) if kind == "image" else source
+    stem = "text" if source is None else source.stem + f"-{row or 0}" * in_table
+    out = out or Path(f"{stem}-{request.method.name}.{'html' if kind == 'text' else 'png'}")
+    as_page = out.suffix.lower() == ".html"
+    (check_destination if as_page else check_figure_path)(out)
+    opt.check_distinct(list(filter(None, [source, background])), list(filter(None, [out, save])))
     if save is not None:
         check_destination(save)
-    explainer = opt.explainer_for(context)
+    explainer = explainer_for(context.params, kind)
+    if in_table:
+        from gpuxai.runs.inputs import inputs_for
+
+        inputs = inputs_for(explainer, source, column)
+        one = inputs.fetch(str(whole_number("--row", row or 0, 0, len(inputs.names()) - 1)))
     start = time.perf_counter()
     explanation = explainer.explain(
-        picture, method, target=opt.parse_targets(target), budget=budget, tolerance=tolerance, seed=seed
+        one, method, target=opt.parse_targets(target), budget=budget, tolerance=tolerance, seed=seed
     )
+    if kind == "text" and sys.stdout.isatty() and not os.environ.get("NO_COLOR"):
+        print(explanation.highlight())
     print(f"{explanation}\nExplained in {time.perf_counter() - start:.1f} s.")
     if save is not None:
         explanation.save(save)
-    explanation.plot(path=out)
+    if as_page:
+        page = f'<!DOCTYPE html>\n<meta charset="utf-8">\n<title>gpuxai</title>\n{explanation.to_html()}\n'
+        out.write_text(page, "utf-8", "replace")
+    else:
+        (explanation.waterfall if kind == "table" and len(explanation.targets) == 1 else explanation.plot)(path=out)
     print(f"Wrote {out}")
 
 
@@ -73,4 +104,4 @@ def demo(
     import skimage.data
 
     context.params["model"] = DEMO_MODEL
-    explain(context, Path(skimage.data.data_dir) / "chelsea.png", DEMO_MODEL, method, budget=budget, out=out)
+    explain(context, DEMO_MODEL, Path(skimage.data.data_dir) / "chelsea.png", method=method, budget=budget, out=out)

@@ -1,4 +1,4 @@
-"""The commands for whole folders."""
+"""The commands for whole datasets."""
 
 import os
 import shlex
@@ -10,13 +10,17 @@ from typer import Argument, Context, Exit, Option
 
 import gpuxai
 from gpuxai.cli import options as opt
+from gpuxai.cli.models import explainer_for, kind_of
 
 SOME_FAILED = 3  # 1 is an error that stopped the run, and 2 a misused option
 
 
 def run(
     context: Context,
-    folder: Annotated[Path, Argument(metavar="FOLDER", help="Images, at any depth.")],
+    source: Annotated[
+        Path,
+        Argument(metavar="INPUTS", help="A folder of images or texts, a text file with one on each line, or a CSV."),
+    ],
     model: opt.Model,
     out: Annotated[Path, Option(metavar="DIR", help="Where the results are kept.")],
     method: opt.Method = "shap",
@@ -28,28 +32,32 @@ def run(
     segments: opt.Segments = None,
     n_segments: opt.NSegments = None,
     fill: opt.Fill = None,
+    features: opt.Features = None,
+    column: opt.Column = None,
+    background: opt.Background = None,
+    n_background: opt.NBackground = None,
+    drop: opt.Drop = None,
     output: opt.Output = None,
     precision: opt.Precision = None,
     batch_size: opt.BatchSize = None,
     compile: opt.Compile = False,
     workers: Annotated[int | None, Option(metavar="N", help="Processes that decode and segment ahead.")] = None,
-    redo_changed: Annotated[bool, Option("--redo-changed", help="Replace the results of changed images.")] = False,
+    redo_changed: Annotated[bool, Option("--redo-changed", help="Replace the results of changed inputs.")] = False,
 ) -> None:
-    """Explain every image in a folder. The same command resumes.
+    """Explain every image, text or row. The same command resumes.
 
-    The exit status is 3 if some images could not be explained. For several GPUs, start it with
+    The exit status is 3 if some inputs could not be explained. For several GPUs, start it with
     `torchrun --nproc-per-node N -m gpuxai run ...`.
     """
     from gpuxai.explainers.request import Request
     from gpuxai.plots.text import printable
-    from gpuxai.runs.folder import check_folder
 
     Request.of(method, budget, tolerance, seed)  # both before the model is fetched
-    check_folder(folder)
-    explainer = opt.explainer_for(context)
+    kind = kind_of(source, column, several=True)
+    explainer = explainer_for(context.params, kind)
     result = gpuxai.run(
         explainer,
-        folder,
+        source,
         out,
         method,
         target=opt.parse_targets(target),
@@ -58,6 +66,7 @@ def run(
         seed=seed,
         workers=workers,
         redo_changed=redo_changed,
+        column=column,
         progress=True,
     )
     if os.environ.get("RANK", "0") != "0":

@@ -136,7 +136,8 @@ class ImageExplainer(Explainer):
         # Report a bad option before a long download. Only the fill may need the real model.
         cls(nn.Identity(), **{key: value for key, value in options.items() if key != "fill"})
         loaded = load_pretrained(os.fspath(name))
-        explainer = cls(loaded.model.eval().to(device), **({"preprocess": loaded.preprocess} | loaded.options(options)))
+        options.setdefault("preprocess", loaded.preprocess)
+        explainer = cls(loaded.model.eval().to(device), **loaded.options(options))
         explainer._model.gives_logits = True
         return explainer
 

@@ -99,7 +99,8 @@ class TextExplainer(Explainer):
         `options` are the constructor's. `device` is CUDA where there is one.
         """
         device = best_device(options.pop("device", None))
-        cls(len, **(options | {"features": "words"}))  # report a bad option before a long download
+        trial: dict[str, Any] = options | {"features": "words"}
+        cls(len, **trial)  # report a bad option before a long download
         loaded = load_text_classifier(os.fspath(name))
         return cls(loaded.model.eval().to(device), loaded.preprocess, **loaded.options(options))
 

@@ -2,6 +2,7 @@
 
 import functools
 import hashlib
+import sys
 import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from numbers import Integral
@@ -11,7 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from gpuxai.maskers.columns import Schema, as_array
+from gpuxai.maskers.columns import Schema, as_array, is_frame
 
 Groups = Mapping[str, Sequence[Any]] | Sequence[Sequence[Any]]
 
@@ -27,6 +28,7 @@ class Background:
                 raise ValueError(f"weights must be {len(rows):,} numbers, one per row, none negative and not all zero.")
             rows, weights = rows[weights > 0], weights[weights > 0] / weights.sum()
         self.data, self.data_weights = rows, weights
+        self.weights: Tensor | None
         self.rows, self.weights = (rows, weights) if size is None or size >= len(rows) else self._summary(size)
         self.names, self.members = self._features(groups or {})
         self.owners = torch.empty(len(schema.columns), dtype=torch.long)  # each column's feature
@@ -37,9 +39,24 @@ class Background:
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_placed": {}}
 
+    def like(self, table: Any) -> "Background":
+        """Other rows, with these columns and features."""
+        schema, names = self.schema, [column.name for column in self.schema.columns]
+        if is_frame(table) and schema.named:
+            schema.cells(table.iloc[:1])  # names any missing column
+            table = table[names]
+        if schema.container == "frame" and not is_frame(table):
+            table = sys.modules["pandas"].DataFrame(as_array(table), columns=names).infer_objects()
+        elif schema.container != "frame":
+            table = as_array(table)
+        own, rows = Schema.of(table, None if is_frame(table) else names, schema.container == "tensor")
+        other = Background(own, rows, None, None, None)
+        other.names, other.members, other.owners = self.names, self.members, self.owners
+        return other
+
     def find(self, columns: Iterable[Any], option: str) -> list[int]:
         """The places of columns that are given by name or by place."""
-        places = {column.name: place for place, column in enumerate(self.schema.columns)}
+        places: dict[Any, Any] = {column.name: place for place, column in enumerate(self.schema.columns)}
         found = []
         for one in [columns] if isinstance(columns, str) else columns:
             if one not in places and not (isinstance(one, Integral) and 0 <= int(one) < len(places)):

@@ -63,7 +63,7 @@ class Binning:
 
     def _code(self, column: int, value: float) -> float:
         edges = self.edges[column]
-        return np.finfo(float).max if math.isnan(value) else value if edges is None else edges.searchsorted(value)  # type: ignore[return-value]
+        return np.finfo(float).max if math.isnan(value) else value if edges is None else edges.searchsorted(value)
 
     def ranges(self, row: Tensor) -> Tensor:
         """The start and count, in the pool, of each feature's bin, `[D, 2]`."""

@@ -17,7 +17,7 @@ def is_frame(thing: Any) -> bool:
     return isinstance(thing, getattr(sys.modules.get("pandas"), "DataFrame", ()))
 
 
-def _plain(value: Any) -> Any:
+def plain(value: Any) -> Any:
     """A cell as a Python object, with None for every way of being missing."""
     value = value.item() if isinstance(value, Tensor | np.number | np.bool_ | np.str_) else value
     return None if value is None or type(value).__name__ == "NAType" or value != value else value
@@ -37,28 +37,32 @@ class Column:
         """The column of a NumPy or pandas array, and its numbers."""
         dtype = values.dtype
         if dtype.kind == "O" and isinstance(dtype, np.dtype):  # objects may be numbers all the same
-            cells = [_plain(value) for value in values]
+            cells = [plain(value) for value in values]
             if all(cell is None or (isinstance(cell, Real) and not isinstance(cell, bool)) for cell in cells):
                 return Column(name, dtype), np.array(cells, float)
         if dtype.kind in "fiub":
-            plain = isinstance(dtype, np.dtype)
-            numbers = values.astype(float) if plain else values.to_numpy(float, na_value=np.nan)
+            native = isinstance(dtype, np.dtype)
+            numbers = values.astype(float) if native else values.to_numpy(float, na_value=np.nan)
             if dtype.kind == "f" or not (np.abs(numbers) >= _EXACT_INTEGERS).any():
                 return Column(name, dtype), numbers
         places: dict[Any, int] = {}
         try:
-            codes = np.array([places.setdefault(_plain(value), len(places)) for value in values])
+            codes = np.array([places.setdefault(plain(value), len(places)) for value in values])
         except (TypeError, ValueError):
             raise TypeError(f"Column {name!r} holds lists or arrays. Give each value a column of its own.") from None
         return Column(name, dtype, values.take(np.unique(codes, return_index=True)[1]), places), codes.astype(float)
 
+    @property
+    def holds_text(self) -> bool:
+        return bool(self.places) and all(isinstance(level, str | None) for level in self.places)
+
     def encode(self, value: Any) -> tuple["Column", float]:
         """A value's number, and this column made wide enough to hold it."""
-        cell = _plain(value)
+        cell = plain(value)
         if self.levels is not None:
             if cell in self.places:
                 return self, self.places[cell]
-            if isinstance(cell, Real) and all(isinstance(level, str | None) for level in self.places):
+            if isinstance(cell, Real) and self.holds_text:
                 raise TypeError(
                     f"Column {self.name!r} holds text, but this row has the number {cell}. Give it as text."
                 )
@@ -66,10 +70,10 @@ class Column:
         if not (cell is None or isinstance(cell, Real)):
             raise TypeError(f"Column {self.name!r} holds numbers, but this row has {cell!r}. Give a number, or NaN.")
         number = np.nan if cell is None else float(cell)
-        plain = getattr(self.dtype, "numpy_dtype", self.dtype)
-        if self.dtype.kind not in "iub" or (cell is None and plain is not self.dtype):
+        native = getattr(self.dtype, "numpy_dtype", self.dtype)
+        if self.dtype.kind not in "iub" or (cell is None and native is not self.dtype):
             return self, number
-        least, most = (0, 1) if plain.kind == "b" else (np.iinfo(plain).min, np.iinfo(plain).max)
+        least, most = (0, 1) if native.kind == "b" else (np.iinfo(native).min, np.iinfo(native).max)
         fits = number.is_integer() and least <= number <= most
         return self if fits else replace(self, dtype=np.dtype(float)), number
 
@@ -92,7 +96,7 @@ class Column:
 
     def show(self, number: float) -> float | int | bool | str | None:
         """One value, as JSON can hold it."""
-        cell = _plain(number if self.levels is None else self.levels[int(number)])
+        cell = plain(number if self.levels is None else self.levels[int(number)])
         if cell is None or self.levels is not None:
             return cell if isinstance(cell, bool | int | float | None) else str(cell)
         return bool(cell) if self.dtype.kind == "b" else int(cell) if self.dtype.kind in "iu" else float(cell)
@@ -107,7 +111,7 @@ class Schema:
     named: bool  # rows that have names are aligned by them
 
     @staticmethod
-    def of(table: Any, names: Sequence[str] | None, for_module: bool) -> tuple["Schema", Tensor]:
+    def of(table: Any, names: Sequence[Any] | None, for_module: bool) -> tuple["Schema", Tensor]:
         """A table's schema, and its numbers `[N, C]`: a copy, in float64."""
         container: Any = "frame" if is_frame(table) else "tensor" if isinstance(table, Tensor) else "array"
         if container != "frame":
@@ -160,7 +164,9 @@ class Schema:
     def encode(self, row: Any) -> tuple["Schema", Tensor]:
         """A row's numbers `[C]`, and this schema made wide enough to hold them."""
         columns, numbers = zip(*map(Column.encode, self.columns, self.cells(row)), strict=True)
-        return self if columns == self.columns else replace(self, columns=columns), torch.tensor(numbers, dtype=float)
+        return self if columns == self.columns else replace(self, columns=columns), torch.tensor(
+            numbers, dtype=torch.float64
+        )
 
     @property
     def dtype(self) -> Any:

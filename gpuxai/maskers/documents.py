@@ -54,10 +54,12 @@ def read_cells(path: str | os.PathLike[str]) -> tuple[list[str], list[list[str]]
     return names, [[cells[place] for place in kept] for _, cells in lines[1:]]
 
 
-def read_column(path: str | os.PathLike[str], column: str) -> list[str]:
+def read_column(path: str | os.PathLike[str], column: str | None) -> list[str]:
+    """The texts in one column, which needs no name if it is the only one."""
     names, rows = read_cells(path)
-    if column not in names:
-        raise ValueError(f"{os.fspath(path)!r} has no column {column!r}. Choose from {names[:30]}.")
+    column = names[0] if column is None and len(names) == 1 else column
+    if column is None or column not in names:
+        raise ValueError(f"Name the texts in {os.fspath(path)!r} with --column (column=): one of {names[:30]}.")
     return [row[names.index(column)] for row in rows]
 
 

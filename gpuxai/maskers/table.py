@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Hashable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -105,6 +105,24 @@ class TableMasker(RowMasker):
             shown = rows.backgrounds
             hidden = backgrounds[:1].repeat(len(rows.masks), 1) if shown is None else backgrounds.index_select(0, shown)
             return keep(hidden, row, spread(rows.masks))
+
+        return render
+
+
+@dataclass(frozen=True)
+class ShuffleMasker(RowMasker):
+    """Every row of a table at once: background i is row i mod N, whose hidden columns come from row `donors[i]`."""
+
+    donors: Tensor = field(kw_only=True)
+
+    def renderer(self, format: Format) -> Callable[[Rows], Tensor]:
+        table, donors = self.background.placed(format.device, self._dtype(format)), self.donors.to(format.device)
+        spread = self._spread(format.device)
+
+        def render(rows: Rows) -> Tensor:
+            places = donors.new_zeros(len(rows.masks)) if rows.backgrounds is None else rows.backgrounds
+            hidden, kept = table.index_select(0, donors[places]), table.index_select(0, places % len(table))
+            return keep(hidden, kept, spread(rows.masks))
 
         return render
 

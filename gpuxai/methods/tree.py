@@ -29,7 +29,7 @@ class Tree(TreeMethod):
     def values(self, ensemble: Any, rows: Any, backgrounds: list[tuple[float, Any]]) -> tuple[Any, Any, str]:
         """`[N, C, D]`, the base `[C]` and the units. `backgrounds` are tables of equal rows, each with its weight."""
         shap = import_extra("shap")
-        values, base = 0.0, 0.0
+        values = base = np.zeros(())
         for weight, table in backgrounds if self.background else [(1.0, None)]:
             # Given a bare table, shap would keep 100 of its rows.
             masker = None if table is None else shap.maskers.Independent(table, max_samples=len(table))

@@ -1,5 +1,7 @@
 """Explanations in words."""
 
+from collections.abc import Sequence
+
 from gpuxai.explanation import Z95, Explanation, Text
 
 UNITS = {"raw": "output", "sigmoid": "probability", "log_odds": "log-odds"}
@@ -70,15 +72,20 @@ def provenance(explanation: Explanation) -> str:
     return ", ".join(filter(None, [method_name(explanation), size, unread(explanation)]))
 
 
+def ranking(rows: Sequence[tuple[str, float, float]], notes: Sequence[str] | None = None) -> str:
+    """Names, values and 95% margins, as indented lines."""
+    names = [printable(name, 48) for name, _, _ in rows]
+    numbers = [f"{value:+#.3g}" + f" ± {margin:.2g}" * (margin > 0) for _, value, margin in rows]
+    columns = [[cell.ljust(max(map(len, column))) for cell in column] for column in (names, numbers, notes) if column]
+    return "\n".join("  ".join(["", *cells]).rstrip() for cells in zip(*columns, strict=True))
+
+
 def describe(explanation: Explanation, k: int = 5, most_targets: int = 5) -> str:
     lines = [f"Explanation: {provenance(explanation)}"]
     for row, target in enumerate(explanation.targets[:most_targets]):
         lines.append(f"{headline(explanation, row)} (base {float(explanation.base[row]):.4g})")
         top = explanation.top(k, target)
-        labels = [feature_label(explanation, feature.feature) for feature in top]
-        for label, feature in zip(labels, top, strict=True):
-            margin = f" ± {Z95 * feature.stderr:.2g}" if feature.stderr else ""
-            lines.append(f"  {label:<{max(map(len, labels))}}  {feature.value:+#.3g}{margin}")
+        lines.append(ranking([(feature_label(explanation, f.feature), f.value, Z95 * (f.stderr or 0)) for f in top]))
         if summary := quality(explanation, row):
             lines.append(f"  {summary}")
     if len(explanation.targets) > most_targets:

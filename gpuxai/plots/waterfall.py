@@ -36,10 +36,10 @@ def waterfall(explanation: Explanation, row: int, k: int, path: Any) -> Figure:
             tip = max(ends[place] + margin, ends[place + 1])
             axes.annotate(f"{value:+.3g}", (tip, place), (4, 0), textcoords="offset points", va="center", fontsize=9)
         axes.vlines(ends[1:-1], np.arange(len(steps) - 1), np.arange(1, len(steps)), color="0.5", linewidth=0.7)
-        for name, value, place in (("prediction", prediction, -0.85), ("base", base, len(steps) - 0.15)):
+        for name, value, height in (("prediction", prediction, -0.85), ("base", base, len(steps) - 0.15)):
             axes.axvline(value, color="0.4", linewidth=0.8, linestyle=":")
             box = {"facecolor": "white", "linewidth": 0, "pad": 1}
-            axes.text(value, place, f"{name} {text.number(value)}", ha="center", va="center", fontsize=9, bbox=box)
+            axes.text(value, height, f"{name} {text.number(value)}", ha="center", va="center", fontsize=9, bbox=box)
         axes.use_sticky_edges = False
         axes.margins(x=0.14)
         axes.set_ylim(len(steps) + 0.3, -1.3)

@@ -13,14 +13,17 @@ from PIL import Image
 
 from gpuxai.atomic import atomic_file, check_destination
 from gpuxai.explainers.progress import progress_bar
+from gpuxai.explanation import Explanation, Text
 from gpuxai.plots import text
+from gpuxai.plots.highlight import pieces
 from gpuxai.plots.overlay import View, view
 from gpuxai.runs.summary import Row
+from gpuxai.summary import summarise
 
 if TYPE_CHECKING:
     from gpuxai.runs.reader import Run
 
-_SHOWN_SETTINGS = ("method", "output", "budget", "tolerance", "segments", "n_segments", "fill", "seed")
+_SHOWN_SETTINGS = ("method", "output", "budget", "tolerance", "segments", "n_segments", "features", "fill", "seed")
 
 
 def _thumbnail(shown: View) -> str:
@@ -29,6 +32,17 @@ def _thumbnail(shown: View) -> str:
     buffer = io.BytesIO()
     Image.fromarray(pair).save(buffer, "WEBP", quality=60, method=1)
     return base64.b64encode(buffer.getvalue()).decode()
+
+
+def _depict(explanation: Explanation, side: int) -> dict[str, Any]:
+    """A picture, coloured words, or bars."""
+    if explanation.segments is not None:
+        shown = view(explanation, 0, side)
+        return {"limit": shown.limit, "picture": _thumbnail(shown)}
+    limit = float(explanation.values[0].abs().max())
+    if isinstance(explanation.input, Text):
+        return {"limit": limit, "words": [[p.text, p.colour, p.unread] for p in pieces(explanation, 0) if p.text]}
+    return {"limit": limit, "bars": [[explanation.labels[one.feature], one.value] for one in explanation.top(6)]}
 
 
 def _data(kind: str, content: Any) -> bytes:
@@ -45,14 +59,16 @@ def write_report(run: "Run", path: Path) -> None:
     side = 224 if len(run) <= 2000 else 112  # keeps the page of a large run under 5 kB an item
     settings = {key: run.settings[key] for key in _SHOWN_SETTINGS if run.settings.get(key) is not None}
     about = {"name": run.folder.resolve().name, "settings": settings, "failures": list(run.failures.items())}
-    with atomic_file(path) as file, progress_bar(None, len(run), "image") as advance:
+    with atomic_file(path) as file, progress_bar(None, len(run), "item") as advance:
         file.write(head + _data("run", about))
         for name, explanation in run.items():
             row = Row.of(name, explanation)._asdict()
             row = {key: None if isinstance(v, float) and not math.isfinite(v) else v for key, v in row.items()}
             row |= {"group": explanation.predicted.target, "units": text.units(explanation)}
-            shown = view(explanation, 0, side)
-            row |= {"limit": shown.limit, "picture": _thumbnail(shown)}
-            file.write(_data("item", row))
+            file.write(_data("item", row | _depict(explanation, side)))
             advance(1)
+        if len(run) > 1 and "segments" not in run.settings:
+            summary = summarise(run)
+            top = [[one.name, one.importance] for one in summary.top()]
+            file.write(_data("overall", {"units": summary.units, "bars": top}))
         file.write(tail)

@@ -1,4 +1,4 @@
-"""Explaining every image in a folder, and resuming."""
+"""Explaining a whole dataset, and resuming."""
 
 import collections
 import os
@@ -12,13 +12,12 @@ import torch
 
 from gpuxai.checks import one_line, whole_number
 from gpuxai.engine.outputs import Target
-from gpuxai.explainers.image import ImageExplainer
+from gpuxai.explainers.base import Explainer
 from gpuxai.explainers.progress import progress_bar
 from gpuxai.explainers.request import Request
-from gpuxai.explainers.sources import Source
 from gpuxai.explanation import Explanation
 from gpuxai.game import Method
-from gpuxai.runs import folder as images
+from gpuxai.runs.inputs import Inputs, inputs_for
 from gpuxai.runs.reader import Run
 from gpuxai.runs.settings import describe, differences
 from gpuxai.runs.store import Store
@@ -26,8 +25,8 @@ from gpuxai.runs.team import join
 
 
 def run(
-    explainer: ImageExplainer,
-    folder: str | os.PathLike[str],
+    explainer: Explainer,
+    inputs: Any,
     out: str | os.PathLike[str],
     method: str | Method = "shap",
     *,
@@ -37,38 +36,40 @@ def run(
     seed: int = 0,
     workers: int | None = None,
     redo_changed: bool = False,
+    column: str | None = None,
     progress: bool | None = None,
 ) -> Run:
-    """Explain every image under `folder`, saving each result in `out`. The same call resumes.
+    """Explain every input, saving each result in `out`. The same call resumes.
 
-    An image that cannot be explained is listed in the result's `failures`, and is tried again next time.
-    Under torchrun, or in a process group, every process must make this call, and they share the images.
+    An input that cannot be explained is listed in the result's `failures`, and is tried again next time.
+    Under torchrun, or in a process group, every process must make this call, and they share the inputs.
     The other options are those of `explain` and `explain_many`.
 
     Args:
-        redo_changed: replace the results of images whose files have changed, instead of refusing.
+        inputs: a folder of images or text files, a file with a text on each line, a CSV file, a list of texts, or
+            a table. Files are named by their paths, and lines and rows by their places, counting from 0.
+        redo_changed: replace the results of inputs that have changed, instead of refusing.
+        column: the one that holds the texts, in a CSV file.
     """
-    if not isinstance(explainer, ImageExplainer):
-        raise TypeError(
-            f"run takes an ImageExplainer, then the folder and out; not a {type(explainer).__name__} first."
-        )
+    if not isinstance(explainer, Explainer):
+        raise TypeError(f"run takes an explainer, then the inputs and out; not a {type(explainer).__name__} first.")
     request = Request.of(method, budget, tolerance, seed)
     workers = None if workers is None else whole_number("workers", workers, 0)
-    folder, store = Path(folder), Store(Path(out))
+    inputs, store = inputs_for(explainer, inputs, column), Store(Path(out))
     settings = describe(explainer, request, target)
     with join(explainer._model.device(torch.device("cpu"))) as team, ExitStack() as held:
 
         def plan() -> tuple[list[str], int]:
-            names = images.find_images(folder)
+            names = inputs.names()
             held.enter_context(store.locked())
-            return _plan(folder, names, store, settings, redo_changed)
+            return _plan(inputs, names, store, settings, redo_changed)
 
         pending, n_done = team.gather(lambda: ([], 0) if team.rank else plan())[0]
         team.gather(lambda: _check_settings(store, settings))
         share = pending[team.rank :: team.size]
         # The first process shows the whole run's progress, taking the others to be as fast as itself.
-        with progress_bar(False if team.rank else progress, n_done + len(pending), "image", n_done) as advance:
-            _work(explainer, request, target, workers, folder, share, store, lambda: advance(team.size))
+        with progress_bar(False if team.rank else progress, n_done + len(pending), inputs.unit, n_done) as advance:
+            _work(explainer, request, target, workers, inputs, share, store, lambda: advance(team.size))
         team.gather(lambda: None)  # wait for the others; a process that fails ends at once, and torchrun ends them
     return Run(store.folder)
 
@@ -87,7 +88,7 @@ def _check_settings(store: Store, settings: dict[str, Any]) -> None:
 
 
 def _plan(
-    folder: Path, names: list[str], store: Store, settings: dict[str, Any], redo_changed: bool
+    inputs: Inputs, names: list[str], store: Store, settings: dict[str, Any], redo_changed: bool
 ) -> tuple[list[str], int]:
     """The names still to explain, and the number done."""
     stored = store.settings()
@@ -95,29 +96,29 @@ def _plan(
     if done:  # until something is finished there is nothing to contradict, and a mistaken option can be mended
         _check_settings(store, settings)
         if done.keys().isdisjoint(names):
-            raise ValueError(f"{str(store.folder)!r} holds the results of other images than these. Use another folder.")
-    changed = [name for name in names if name in done and images.has_changed(folder, done[name])]
+            raise ValueError(f"{str(store.folder)!r} holds the results of other {inputs.unit}s. Use another folder.")
+    changed = [name for name in names if name in done and inputs.has_changed(done[name])]
     if changed and not redo_changed:
         raise ValueError(
-            f"{len(changed)} of the images differ from those explained in {str(store.folder)!r}, first {changed[0]!r}. "
+            f"{len(changed)} of the {inputs.unit}s differ from those in {str(store.folder)!r}, first {changed[0]!r}. "
             "Use another folder for the results, or replace theirs with --redo-changed (redo_changed=True)."
         )
     store.begin(None if done else settings)
     for name in changed:
         store.path(name).unlink()
         del done[name]
-    for name in failures.keys() - set(names):  # the file has been taken away
+    for name in failures.keys() - set(names):  # the input has been taken away
         store.forget_failure(name)
     pending = [name for name in names if name not in done]
     return pending, len(names) - len(pending)
 
 
 def _work(
-    explainer: ImageExplainer,
+    explainer: Explainer,
     request: Request,
     target: Target,
     workers: int | None,
-    folder: Path,
+    inputs: Inputs,
     names: Sequence[str],
     store: Store,
     advance: Callable[[], Any],
@@ -125,21 +126,20 @@ def _work(
     def keep(name: str, outcome: Explanation | Exception) -> None:
         if isinstance(outcome, Explanation):
             try:
-                source = images.describe(folder, name, stamps[name])
+                source = inputs.describe(name)
             except OSError as error:
                 outcome = error
             else:
                 return store.add(source, outcome)
         store.add_failure(name, one_line(outcome))
 
-    stamps = {name: images.stamp(folder / name) for name in names}
-    source = Source([folder / name for name in names], [target] * len(names), None)
+    source = explainer._source([inputs.fetch(name) for name in names], [target] * len(names), False)
     stream = explainer._explain_stream(source, explainer._preparer(source, request), request, workers)
     writes: collections.deque[Future[None]] = collections.deque()
     # A thread writes, so that the model never waits for the disk. Leaving the block finishes what it was given.
     with closing(stream), ThreadPoolExecutor(1) as writer:
         for name, outcome in zip(names, stream, strict=True):
-            if isinstance(outcome, RuntimeError):  # a model or device that has broken is no fault of the images
+            if isinstance(outcome, RuntimeError):  # a model or device that has broken is no fault of the inputs
                 describe(explainer, request, target)
             writes.append(writer.submit(keep, name, outcome))
             while writes and (writes[0].done() or len(writes) > 128):

@@ -108,7 +108,13 @@ class Store:
                 failures[path.relative_to(self.folder).as_posix()] = (
                     "The saved result is damaged. Run again to redo it."
                 )
-        return dict(sorted(sources.items())), {name: failures[name] for name in sorted(failures) if name not in sources}
+        failures = {name: cause for name, cause in failures.items() if name not in sources}
+        return _in_order(sources), _in_order(failures)
+
+
+def _in_order(by_name: dict[str, Any]) -> dict[str, Any]:
+    """Paths in alphabetical order, and the places of rows by number."""
+    return dict(sorted(by_name.items(), key=lambda pair: (len(pair[0]) * pair[0].isdigit(), pair[0])))
 
 
 def _key(name: str) -> str:
