@@ -26,6 +26,10 @@ PARTS = {
     "forward_share": "methods",
     "drop": "methods",
     "choosing": "methods",
+    "text_calls": "texts",
+    "text_race": "texts",
+    "table_race": "tables",
+    "table_memory": "tables",
 }
 DEFAULT_PARTS = ["models", "overhead", "memory"]
 

@@ -109,7 +109,7 @@ class Summary:
 
     def __repr__(self) -> str:
         rows = [(one.name, one.importance, Z95 * one.stderr) for one in self.top()]
-        subject = "each one's own class" if self.target is None else text.printable(self.target, 48)
+        subject = "each one's own class" if self.target is None else text.class_name(self.target)
         return f"Summary of {len(self):,} explanations: mean absolute effect on {self.units} of {subject}\n" + (
             text.ranking(rows)
         )

@@ -18,27 +18,8 @@ from gpuxai import TextExplainer
 from tests import oracles
 from tests.models import sentiment
 
-WORDS = [
-    "[PAD]",
-    "[UNK]",
-    "[CLS]",
-    "[SEP]",
-    "[MASK]",
-    "the",
-    "film",
-    "was",
-    "not",
-    "good",
-    "bad",
-    "un",
-    "##like",
-    "##ly",
-    "but",
-    "fine",
-    ",",
-    ".",
-    "!",
-]
+SPECIAL = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]"]
+WORDS = [*SPECIAL, "the", "film", "was", "not", "good", "bad", "un", "##like", "##ly", "but", "fine", *",.!"]
 
 
 @pytest.fixture(scope="module")

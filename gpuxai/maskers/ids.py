@@ -50,8 +50,8 @@ class IdMasker(TextMasker):
         return torch.cat([block.float() @ counts[:-1] for block in masks.split(4096)]) + counts[-1]
 
     def order(self, masks: Tensor) -> Tensor | None:
-        """By length, so that each batch is cut to its longest row, and holds little padding."""
-        return self._lengths(masks).argsort(stable=True) if self.stand_in is None else None
+        """The longest first, so that each batch is cut to its longest row, and holds little padding."""
+        return self._lengths(masks).argsort(descending=True, stable=True) if self.stand_in is None else None
 
     def _blank(self, device: torch.device) -> Tensor:
         return (torch.arange(len(self.planes), device=device) == 0)[:, None] * self.padding

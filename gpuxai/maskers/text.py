@@ -64,10 +64,10 @@ class StringMasker(TextMasker):
         return max(1, self.words_per_batch // self.shape[0])
 
     def order(self, masks: Tensor) -> Tensor | None:
-        """By length, since a function that pads its batch then pads little."""
+        """The longest first, since a function that pads its batch then pads little."""
         if self.stand_in is not None:
             return None
-        return torch.from_numpy(masks.numpy()[:, self._owners].sum(1).argsort(kind="stable"))
+        return torch.from_numpy((~masks.numpy()[:, self._owners]).sum(1).argsort(kind="stable"))
 
     @functools.cached_property
     def _owners(self) -> Any:

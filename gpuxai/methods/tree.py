@@ -42,7 +42,17 @@ class Tree(TreeMethod):
                         f"method='tree' cannot read a {type(ensemble).__name__} ({error}). Give the explainer the "
                         "tree ensemble itself and its numeric columns, not a Pipeline or function; or use 'shap'."
                     ) from None
+                if explainer.model.input_dtype == np.float32:
+                    _round_down(explainer.model.thresholds)
+                    if table is not None:  # shap converts the rows to explain, but not these
+                        explainer.data = table.astype(np.float32).astype(float)
                 values = values + weight * explainer.shap_values(rows)
             base = base + weight * np.ravel(explainer.expected_value)
         units = explainer.model.tree_output
         return np.atleast_3d(values).transpose(0, 2, 1), base, units if units in ("probability", "log_odds") else "raw"
+
+
+def _round_down(thresholds: Any) -> None:
+    """shap rounds thresholds to the nearest float32, which sends a value that lies just above one the wrong way."""
+    nearest = thresholds.astype(np.float32)
+    thresholds[:] = np.where(nearest > thresholds, np.nextafter(nearest, np.float32(-np.inf)), nearest)

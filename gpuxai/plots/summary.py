@@ -27,7 +27,7 @@ _MOST_LEVELS = 30
 
 
 def _title(figure: Figure, summary: "Summary") -> None:
-    subject = "each input's own class" if summary.target is None else text.printable(summary.target, 48)
+    subject = "each input's own class" if summary.target is None else text.class_name(summary.target)
     figure.suptitle(f"{subject}: {len(summary):,} explanations", fontsize=14, fontweight="bold")
 
 

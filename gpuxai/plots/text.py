@@ -45,8 +45,12 @@ def unread(explanation: Explanation) -> str:
     return f"{count:,} of {len(shown.text):,} characters unread"
 
 
+def class_name(name: str) -> str:
+    return f"class {name}" if name.lstrip("-").isdigit() else printable(name, 48)
+
+
 def headline(explanation: Explanation, row: int) -> str:
-    name = printable(explanation.target_names[row], 48)
+    name = class_name(explanation.target_names[row])
     value = float(explanation.prediction[row])
     return f"{name}: {value:.4g}" if name == units(explanation) else f"{name}: {units(explanation)} {value:.4g}"
 
