@@ -11,7 +11,19 @@ if TYPE_CHECKING:
     from gpuxai.explainers.table import TabularExplainer
     from gpuxai.explainers.text import TextExplainer
     from gpuxai.explanation import Explanation
-    from gpuxai.methods import Banzhaf, GradCam, IntegratedGradients, Lime, Lrp, Occlusion, Partition, Rise, Shap, Tree
+    from gpuxai.methods import (
+        Anchors,
+        Banzhaf,
+        GradCam,
+        IntegratedGradients,
+        Lime,
+        Lrp,
+        Occlusion,
+        Partition,
+        Rise,
+        Shap,
+        Tree,
+    )
     from gpuxai.runs.reader import Run, open_run
     from gpuxai.runs.runner import run
     from gpuxai.storage import load
@@ -19,6 +31,7 @@ if TYPE_CHECKING:
 
 __version__ = "0.1.0"
 __all__ = [
+    "Anchors",
     "Banzhaf",
     "Explanation",
     "GradCam",

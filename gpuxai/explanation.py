@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from gpuxai.checks import whole_number
+from gpuxai.findings import Interaction, LocalTree, Rule
 from gpuxai.game import Stop
 
 if TYPE_CHECKING:
@@ -98,6 +99,9 @@ class Explanation:
     input: Tensor | Text | Cells | None = None  # a picture is as displayed, [H, W, 3] uint8
     segments: Tensor | None = None  # [H, W]
     pixel_values: Tensor | None = None  # [T, H, W]
+    rule: Rule | None = None  # from anchors, whose values are each feature's gain in precision over `base`
+    trees: tuple[LocalTree, ...] | None = None  # one per target, from Lime(tree_depth=...)
+    interactions: tuple[tuple[Interaction, ...], ...] | None = None  # the same, from Lime(interactions=...)
 
     @property
     def labels(self) -> tuple[str, ...]:

@@ -13,6 +13,8 @@ from typing import Any, ClassVar, Literal, NamedTuple, Protocol
 import torch
 from torch import Tensor, nn
 
+from gpuxai.findings import Interaction, LocalTree, Rule
+
 
 @dataclass(frozen=True)
 class Format:
@@ -82,6 +84,10 @@ class Features(Protocol):
     def weights(self) -> Tensor | None:
         """Of the backgrounds, summing to 1; None if they are equal."""
         return None
+
+    def coverage(self, kept: Sequence[int]) -> float:
+        """How often inputs like this one keep these features."""
+        return 0.5 ** len(kept)
 
     def offsets(self, backgrounds: Tensor) -> Tensor:
         """Numbers that describe these backgrounds, less their mean over all, `[len(backgrounds), P]` float64."""
@@ -193,6 +199,9 @@ class Attribution:
     fidelity: Tensor | None = None  # [T]
     fallback: str | None = None
     pixel_values: Tensor | None = None  # [T, H, W]
+    rule: Rule | None = None
+    trees: tuple[LocalTree, ...] | None = None  # one per target
+    interactions: tuple[tuple[Interaction, ...], ...] | None = None  # the same
 
 
 class Budgets(NamedTuple):
@@ -228,6 +237,12 @@ class MaskMethod(Method):
 
     @abstractmethod
     def attribute(self, player: Player, effort: Effort) -> list[Attribution]: ...
+
+
+class DecisionMethod(MaskMethod):
+    """Its games give `[M, 2]`: 1 where the model's decision on the whole input stands, and the margin by which."""
+
+    margin: float | None  # of a regressor's output
 
 
 class TreeMethod(Method):

@@ -14,6 +14,7 @@ from safetensors import SafetensorError, safe_open
 
 from gpuxai.atomic import atomic_file, check_destination
 from gpuxai.explanation import Cells, Explanation, Predicted, Record, Span, Text
+from gpuxai.findings import Interaction, Leaf, LocalTree, Rule
 
 FORMAT = 1
 _KEY = "gpuxai"
@@ -53,6 +54,14 @@ def encode(explanation: Explanation, source: dict[str, Any] | None = None) -> by
     for key, kind in (("text", Text), ("cells", Cells)):
         if isinstance(explanation.input, kind):
             header[key] = tensors.pop("input")._asdict()
+    findings = {
+        "rule": explanation.rule and explanation.rule._asdict(),
+        "trees": explanation.trees
+        and [{"leaves": [one._asdict() for one in leaves], "fidelity": fit} for leaves, fit in explanation.trees],
+        "interactions": explanation.interactions
+        and [[one._asdict() for one in own] for own in explanation.interactions],
+    }
+    header |= {key: found for key, found in findings.items() if found}
     arrays = {name: tensor.contiguous().numpy() for name, tensor in tensors.items() if tensor is not None}
     return safetensors.numpy.save(arrays, {_KEY: json.dumps(header)})
 
@@ -87,6 +96,10 @@ def read_source(path: Path) -> Any:
         return header["source"]
 
 
+def _built(kind: Any, fields: dict[str, Any]) -> Any:
+    return kind(**{name: tuple(value) if isinstance(value, list) else value for name, value in fields.items()})
+
+
 def read(path: Path, pictures: bool) -> Explanation:
     with _opened(path) as (file, header):
         present = set(file.keys()) & set(_NUMBERS + _PICTURES if pictures else _NUMBERS)
@@ -97,8 +110,15 @@ def read(path: Path, pictures: bool) -> Explanation:
         if text := header.get("text"):
             tensors["input"] = Text(text["text"], tuple(Span(*span) for span in text["spans"]), tuple(text["read"]))
         if cells := header.get("cells"):
-            tensors["input"] = Cells(tuple(cells["values"]), tuple(cells["conditions"]))
-        mirrored = header["record"].pop("mirrored", None)
+            tensors["input"] = _built(Cells, cells)
+        if rule := header.get("rule"):
+            tensors["rule"] = _built(Rule, rule)
+        if trees := header.get("trees"):
+            tensors["trees"] = tuple(
+                LocalTree(tuple(_built(Leaf, one) for one in t["leaves"]), t["fidelity"]) for t in trees
+            )
+        if pairs := header.get("interactions"):
+            tensors["interactions"] = tuple(tuple(_built(Interaction, one) for one in own) for own in pairs)
         explanation = Explanation(
             **tensors,
             targets=tuple(header["targets"]),
@@ -107,7 +127,7 @@ def read(path: Path, pictures: bool) -> Explanation:
             output=header["output"],
             predicted=Predicted(**header["predicted"]),
             n_evals=header["n_evals"],
-            record=Record(**header["record"], mirrored=mirrored and tuple(mirrored)),
+            record=_built(Record, header["record"]),
         )
         if explanation.values.shape != (len(explanation.targets), len(explanation.feature_names)):
             raise ValueError("the values do not match the targets and features")

@@ -150,7 +150,7 @@ def summarise(
         mean=pairs[:, 1].bincount(flat) / counts,
         counts=counts,
         target=subjects.pop() if len(subjects) == 1 else None,
-        units=text.units(first),
+        units=text.value_units(first),
         of_words=isinstance(first.input, Text),
         entries=pairs,
         values=flat,
@@ -171,7 +171,7 @@ def _check_alike(one: Explanation, first: Explanation) -> None:
 def _facing(one: Explanation, target: int | str | None) -> tuple[str, Tensor]:
     """The class that is summarised, and the values for it."""
     pair = one.record.mirrored
-    if pair is not None:
+    if pair is not None and one.rule is None:
         wanted = 1 if target is None else pair.index(target) if target in pair else target
         if wanted in (0, 1) and wanted not in one.targets:
             return pair[int(wanted)], -one.values[0].double()

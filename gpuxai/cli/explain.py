@@ -86,7 +86,8 @@ def explain(
         page = f'<!DOCTYPE html>\n<meta charset="utf-8">\n<title>gpuxai</title>\n{explanation.to_html()}\n'
         out.write_text(page, "utf-8", "replace")
     else:
-        (explanation.waterfall if kind == "table" and len(explanation.targets) == 1 else explanation.plot)(path=out)
+        steps = len(explanation.targets) == 1 and explanation.rule is None
+        (explanation.waterfall if kind == "table" and steps else explanation.plot)(path=out)
     print(f"Wrote {out}")
 
 

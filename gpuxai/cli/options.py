@@ -20,7 +20,7 @@ Method = Annotated[
     str,
     Option(
         metavar="NAME",
-        help="shap, lime, banzhaf, partition, occlusion, rise, integrated_gradients, gradcam, lrp or tree.",
+        help="shap, lime, banzhaf, partition, occlusion, rise, integrated_gradients, gradcam, lrp, tree or anchors.",
     ),
 ]
 Target = Annotated[

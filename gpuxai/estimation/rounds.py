@@ -1,6 +1,7 @@
 """Sampling and fitting, in growing rounds when there is a tolerance to meet."""
 
 import math
+from collections.abc import Callable
 from dataclasses import replace
 
 import torch
@@ -13,11 +14,18 @@ from gpuxai.estimation.sampling import Law, safe_budget
 from gpuxai.explanation import relative_error
 from gpuxai.game import Attribution, Effort, Player
 
+Extend = Callable[[Played, Attribution], Attribution]  # adds what else the masks that were played show
+
 _LEAST_FIRST_ROUND = 200  # with fewer masks, an error bar is too uncertain to stop on
 
 
 def estimate(
-    law: Law | BinLaw, estimator: str, player: Player, effort: Effort, select: Select | None = None
+    law: Law | BinLaw,
+    estimator: str,
+    player: Player,
+    effort: Effort,
+    select: Select | None = None,
+    extend: Extend | None = None,
 ) -> list[Attribution]:
     """Estimate the fit that `law` defines for each of the player's games. Later rounds reuse every earlier call."""
     tolerance = effort.tolerance
@@ -26,11 +34,12 @@ def estimate(
         for index, (game, budget) in enumerate(zip(player.games, effort.budgets, strict=True))
     }
     surrogate = any(wants_surrogate(estimator, player.games[index], budget) for index, budget in spend.items())
-    if estimator != "surrogate" and select is None:
+    if estimator != "surrogate" and select is None and extend is None:
         player = FoldPlayer(player, effort)
     games = player.games
     outputs = [torch.cat([game.ends, game.end_logits], 1) if surrogate else game.ends for game in games]
     results: dict[int, Attribution] = {}
+    last: dict[int, Played] = {}
     while spend:
         samples = {
             index: sample_for(law, games[index].features, budget, effort.seed) for index, budget in spend.items()
@@ -40,6 +49,7 @@ def estimate(
         for index, fresh in player.play(unplayed, surrogate, keys).items():
             outputs[index] = torch.cat([outputs[index], fresh])
         played = [Played(games[index], sample, outputs[index]) for index, sample in samples.items()]
+        last |= dict(zip(spend, played, strict=True))
         for index, one, result in zip(spend, played, attribute(law, estimator, played, select), strict=True):
             results[index] = one.game.merge(result, one.columns) if isinstance(one.game, FoldedGame) else result
         for index, spent in list(spend.items()):
@@ -59,7 +69,7 @@ def estimate(
                 # Error falls as one over the root of the calls. Aim just past the tolerance, in bounded steps.
                 growth = min(3.0, max(1.3, 1.1 * min(error / tolerance, 3.0) ** 2))
                 spend[index] = min(effort.budgets[index], math.ceil(spent * growth))
-    return [results[index] for index in range(len(games))]
+    return [extend(last[index], results[index]) if extend else results[index] for index in range(len(games))]
 
 
 def _misses_the_action(outputs: Tensor) -> bool:

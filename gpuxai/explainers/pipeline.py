@@ -2,18 +2,19 @@
 
 import warnings
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from gpuxai.engine.core import Engine
+from gpuxai.engine.decisions import decide
 from gpuxai.engine.outputs import Target
 from gpuxai.engine.probe import ProbedGame
 from gpuxai.explainers.request import Request
 from gpuxai.explanation import Cells, Explanation, Predicted, Record, Text
-from gpuxai.game import Attribution, Effort, GradientMethod, Masker, MaskMethod
+from gpuxai.game import Attribution, DecisionMethod, Effort, GradientMethod, Masker, MaskMethod
 
 
 @dataclass(frozen=True)
@@ -42,7 +43,14 @@ def explain_games(
     if isinstance(method, GradientMethod):
         found = {id(game): _by_gradients(engine, game, item_of[id(game)], method) for game in games}
     elif isinstance(method, MaskMethod):
+        decisions = (
+            {id(game): decide(game, method.margin) for game in games} if isinstance(method, DecisionMethod) else {}
+        )
+        for game in games:
+            game.exact |= bool(decisions)  # a proof for a rounded model is none for this one
         for table in engine.tables(games, request.tolerance, method.sums_to_difference):
+            for game in table.games if decisions else ():
+                game.readout, game.outcome = decisions[id(game)]
             effort = Effort([item_of[id(game)].budget for game in table.games], request.tolerance, request.seed)
             found.update(zip(map(id, table.games), method.attribute(table, effort), strict=True))
             del table  # with its copy of the weights, before the next one is made
@@ -87,7 +95,7 @@ def assemble(game: ProbedGame, item: Item, found: Attribution, request: Request,
             return columns.to(dtype)
         return columns.new_zeros(len(columns), len(item.feature_names)).index_copy_(1, item.played, columns).to(dtype)
 
-    return Explanation(
+    explanation = Explanation(
         values=by_feature(found.values),
         stderr=None if found.stderr is None else by_feature(found.stderr),
         prediction=game.ends[0].to("cpu", dtype, copy=True),
@@ -116,4 +124,14 @@ def assemble(game: ProbedGame, item: Item, found: Attribution, request: Request,
         input=item.input,
         segments=item.segments,
         pixel_values=None if found.pixel_values is None else found.pixel_values.to(dtype),
+    )
+    if not (found.rule or found.trees or found.interactions):
+        return explanation
+    names = range(len(item.feature_names)) if item.played is None else item.played.tolist(), explanation.labels
+    return replace(
+        explanation,
+        rule=found.rule and found.rule.named(*names)._replace(outcome=game.outcome),
+        trees=found.trees and tuple(tree.named(*names) for tree in found.trees),
+        interactions=found.interactions
+        and tuple(tuple(one.named(*names) for one in own) for own in found.interactions),
     )

@@ -22,7 +22,7 @@ from gpuxai.maskers.background import Background, Groups
 from gpuxai.maskers.bins import BinMasker, Binning
 from gpuxai.maskers.columns import Schema
 from gpuxai.maskers.table import RowMasker, TableMasker
-from gpuxai.methods import Lime, Tree
+from gpuxai.methods import Anchors, Lime, Tree
 from gpuxai.plots.text import stated
 
 
@@ -103,8 +103,10 @@ class TabularExplainer(Explainer):
         schema, numbers = background.schema.encode(row)
         played = background.varying(numbers)
         masking: dict[str, Any] = {"data_rows": len(background.data)}
-        if isinstance(request.method, Lime):
-            masker: RowMasker = BinMasker(background, schema, numbers, played, self._home, binning=self._binning)
+        if (anchors := isinstance(request.method, Anchors)) or isinstance(request.method, Lime):
+            masker: RowMasker = BinMasker(
+                background, schema, numbers, played, self._home, binning=self._binning, real_rows=anchors
+            )
             masking |= {"n_bins": self._n_bins, "categorical": self._categorical}
         else:
             masker = TableMasker(background, schema, numbers, played, self._home)

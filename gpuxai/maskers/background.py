@@ -34,7 +34,7 @@ class Background:
         self.owners = torch.empty(len(schema.columns), dtype=torch.long)  # each column's feature
         for feature, columns in enumerate(self.members):
             self.owners[columns] = feature
-        self._placed: dict[tuple[torch.device, torch.dtype], Tensor] = {}
+        self._placed: dict[tuple[torch.device, torch.dtype, bool], Tensor] = {}
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_placed": {}}
@@ -122,10 +122,11 @@ class Background:
         varies = self.owners[~(self._constant & same(row, self.data[0]))].unique()
         return varies if len(varies) else torch.zeros(1, dtype=torch.long)
 
-    def placed(self, device: torch.device, dtype: torch.dtype) -> Tensor:
-        if (device, dtype) not in self._placed:
-            self._placed[device, dtype] = self.rows.to(dtype).to(device)
-        return self._placed[device, dtype]
+    def placed(self, device: torch.device, dtype: torch.dtype, summarised: bool = True) -> Tensor:
+        rows = self.rows if summarised else self.data
+        if (key := (device, dtype, rows is self.data)) not in self._placed:
+            self._placed[key] = rows.to(dtype).to(device)
+        return self._placed[key]
 
     @functools.cached_property
     def digest(self) -> str:

@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -32,7 +32,7 @@ class Binning:
         else:
             size = max(len(data), 8 * _LEAST_POOL)
             chosen = weights.cumsum(0).numpy().searchsorted((np.arange(size) + 0.5) / size).clip(max=len(data) - 1)
-        self.size = len(chosen)
+        self.size, self.chosen = len(chosen), torch.from_numpy(chosen)  # each row as often as its weight says
         self._pool = np.empty((data.shape[1], self.size))
         self.edges: list[Any] = []  # by column; None where each value is a bin
         for place, column in enumerate(background.schema.columns):
@@ -70,6 +70,14 @@ class Binning:
         values, features = row.tolist(), zip(self._ranges, self._background.members, strict=True)
         found = [known.get(tuple(self._code(c, values[c]) for c in columns), (0, 0)) for known, columns in features]
         return torch.tensor(found)
+
+    def share(self, columns: Collection[int], row: Tensor) -> float:
+        """Of the data, that which lies in the row's bin in all these columns."""
+        data, weights = self._background.data.numpy(), self._background.data_weights
+        inside = np.ones(len(data), bool)
+        for column in columns:
+            inside &= self._codes(column, data[:, column]) == self._code(column, float(row[column]))
+        return float(np.average(inside, weights=weights))
 
     def condition(self, place: int, column: Column, value: float) -> str:
         """What it means for a column to lie in this value's bin."""
@@ -112,6 +120,7 @@ def _smooth(values: Any, edges: Any) -> None:
 @dataclass(frozen=True)
 class BinMasker(RowMasker):
     binning: Binning = field(kw_only=True)
+    real_rows: bool = False  # the hidden features all come from one row of the data, whatever its bins
 
     @functools.cached_property
     def _ranges(self) -> Tensor:
@@ -125,6 +134,10 @@ class BinMasker(RowMasker):
     def default_budget(self) -> int:
         return max(5000, 20 * self.n_features)
 
+    def coverage(self, kept: Sequence[int]) -> float:
+        members = self.background.members
+        return self.binning.share([column for one in kept for column in members[self.played[one]]], self.row)
+
     def renderer(self, format: Format) -> Callable[[Rows], Tensor]:
         device, dtype, size, owners = format.device, self._dtype(format), self.binning.size, self.background.owners
         row, pool, spread = self.row.to(dtype).to(device), self.binning.placed(device, dtype), self._spread(device)
@@ -133,6 +146,8 @@ class BinMasker(RowMasker):
         multipliers = _multipliers(len(self._ranges))[owners].to(device)  # the columns of a group share a draw
         unseen = (count == 0) if bool((self._ranges[:, 1] == 0).any()) else None  # there the row itself is the bin
         others, fewer = (size - count).float(), (2 * count - size).float()
+        real = self.background.placed(device, dtype, summarised=False) if self.real_rows else None
+        chosen = self.binning.chosen.to(device) if self.real_rows else offsets
 
         def render(rows: Rows) -> Tensor:
             masks = spread(rows.masks)
@@ -146,7 +161,10 @@ class BinMasker(RowMasker):
             drawn = pool.index_select(0, places.flatten()).view(len(masks), -1)
             if rows.backgrounds is None:  # a probe, whose first row must be the input itself
                 return keep(drawn, row, masks)
-            return drawn if unseen is None else keep(drawn, row, masks & unseen)
+            drawn = drawn if unseen is None else keep(drawn, row, masks & unseen)
+            if real is None:
+                return drawn
+            return keep(real.index_select(0, chosen[(keys >> 32) % size]), drawn, masks)
 
         return render
 

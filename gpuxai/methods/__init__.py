@@ -1,6 +1,7 @@
 """Methods choose masks and reduce outputs. Only gradient methods see an input or a model."""
 
 from gpuxai.game import Method
+from gpuxai.methods.anchors import Anchors
 from gpuxai.methods.banzhaf import Banzhaf
 from gpuxai.methods.gradcam import GradCam
 from gpuxai.methods.integrated_gradients import IntegratedGradients
@@ -14,6 +15,7 @@ from gpuxai.methods.tree import Tree
 
 __all__ = [
     "METHODS",
+    "Anchors",
     "Banzhaf",
     "GradCam",
     "IntegratedGradients",
@@ -27,7 +29,7 @@ __all__ = [
     "resolve",
 ]
 
-_KINDS = (Shap, Lime, Banzhaf, Partition, Occlusion, Rise, IntegratedGradients, GradCam, Lrp, Tree)
+_KINDS = (Shap, Lime, Banzhaf, Partition, Occlusion, Rise, IntegratedGradients, GradCam, Lrp, Tree, Anchors)
 METHODS: dict[str, Method] = {kind.name: kind() for kind in _KINDS}
 
 

@@ -1,12 +1,14 @@
 """LIME: a weighted linear model around the input."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from torch import Tensor
 
 from gpuxai.checks import number_above, one_of, whole_number
 from gpuxai.estimation import selection
+from gpuxai.estimation.estimators import Played
 from gpuxai.estimation.laws import BinLaw, CoinLaw, SizeLaw
+from gpuxai.estimation.nonlinear import interactions, local_tree
 from gpuxai.estimation.rounds import estimate
 from gpuxai.estimation.sampling import Law
 from gpuxai.game import Attribution, Bins, Effort, Features, Player
@@ -24,12 +26,16 @@ class Lime(LeastSquares):
             in cosine distance; for tables, 0.75·√D in the root of the number of features hidden.
         top_k: fit only this many features for each target; the others get zero.
         selection: how they are chosen: "forward", "highest_weights", or "auto", which is forward up to six.
+        tree_depth: also fit a decision tree of this depth to the same calls, as the result's `trees`.
+        interactions: also find up to this many pairs that act together, as the result's `interactions`.
         estimator: "regression", "surrogate", or "auto" to choose by the kind of input.
     """
 
     kernel_width: float | None = None
     top_k: int | None = None
     selection: str = "auto"
+    tree_depth: int = 0
+    interactions: int = 0
 
     name = "lime"
 
@@ -38,6 +44,8 @@ class Lime(LeastSquares):
             object.__setattr__(self, "kernel_width", number_above("kernel_width", self.kernel_width, 0.03))
         if self.top_k is not None:
             object.__setattr__(self, "top_k", whole_number("top_k", self.top_k, 1))
+        object.__setattr__(self, "tree_depth", whole_number("tree_depth", self.tree_depth, 0, 6))
+        object.__setattr__(self, "interactions", whole_number("interactions", self.interactions, 0, 100))
         one_of("selection", self.selection, ("auto", *_SELECTIONS))
         super().__post_init__()
 
@@ -48,7 +56,16 @@ class Lime(LeastSquares):
 
     def attribute(self, player: Player, effort: Effort) -> list[Attribution]:
         select = None if self.top_k is None else self._select
-        return estimate(self._law(player.games[0].features), self.estimator, player, effort, select)
+        extend = self._extend if self.tree_depth or self.interactions else None
+        return estimate(self._law(player.games[0].features), self.estimator, player, effort, select, extend)
+
+    def _extend(self, played: Played, found: Attribution) -> Attribution:
+        sample, targets = played.sample, played.columns[:, : played.n_targets].T
+        if self.tree_depth:
+            found = replace(found, trees=tuple(local_tree(sample, own, self.tree_depth) for own in targets))
+        if self.interactions:
+            found = replace(found, interactions=tuple(interactions(sample, own, self.interactions) for own in targets))
+        return found
 
     def _select(self, features: Features, values: Tensor, variance: Tensor) -> tuple[Tensor, Tensor]:
         if self.top_k is None or self.top_k >= values.shape[1]:

@@ -31,9 +31,11 @@ def plot(explanation: Explanation, target: int | str | None, k: int, path: Any) 
     rows = range(min(len(explanation.targets), _MOST_TARGETS)) if target is None else [explanation.row(target)]
     pictured = explanation.segments is not None
     height = max(4.1, 1.4 + 0.22 * min(k, explanation.values.shape[1]))
+    height += 0.18 * max(len(text.findings(explanation, row)) for row in rows)
     with canvas(path, 12 if pictured else 7.5, height * len(rows)) as figure:
         for row, panel in zip(rows, figure.subfigures(len(rows), 1, squeeze=False)[:, 0], strict=True):
             top = explanation.top(k, explanation.targets[row])
+            top = [one for one in top if one.feature in explanation.rule.features] if explanation.rule else top
             caption(panel, explanation, row)
             if pictured:
                 plain, painted, bars = panel.subplots(1, 3, width_ratios=[1, 1, 0.9])
@@ -42,14 +44,19 @@ def plot(explanation: Explanation, target: int | str | None, k: int, path: Any) 
                 bars = panel.subplots()
             labels = [text.feature_label(explanation, feature.feature) for feature in top]
             margins = [Z95 * (feature.stderr or 0) for feature in top]
-            draw_bars(bars, labels, [feature.value for feature in top], margins, f"effect on {text.units(explanation)}")
+            draw_bars(
+                bars, labels, [feature.value for feature in top], margins, f"effect on {text.value_units(explanation)}"
+            )
     return figure
 
 
 def caption(panel: FigureBase, explanation: Explanation, row: int) -> None:
     panel.suptitle(text.headline(explanation, row), fontsize=14, fontweight="bold")
-    footer = filter(None, [text.provenance(explanation), text.quality(explanation, row)])
-    panel.supxlabel("; ".join(footer), fontsize=9, color="0.35", wrap=True)
+    footer = "; ".join(filter(None, [text.provenance(explanation), text.quality(explanation, row)]))
+    caution, findings = text.caution(explanation, row), text.findings(explanation, row)
+    style: Any = {"x": 0.02, "ha": "left", "family": "monospace"} if findings else {}
+    lines = "\n".join(filter(None, [*findings, caution, footer]))
+    panel.supxlabel(lines, fontsize=9, color="#a3202d" if caution and not findings else "0.25", wrap=True, **style)
 
 
 def to_html(explanation: Explanation) -> str:

@@ -72,9 +72,11 @@ def to_html(explanation: Explanation) -> str:
         )
         notes = "; ".join(filter(None, [words.provenance(explanation), words.quality(explanation, row)]))
         body = "".join(_piece_html(explanation, row, piece) for piece in pieces(explanation, row))
+        lines = filter(None, [words.caution(explanation, row), *words.findings(explanation, row)])
         blocks.append(
             f'<p style="margin: 0"><b>{html.escape(words.headline(explanation, row))}</b></p>'
             f'<p dir="auto" style="white-space: pre-wrap; font-size: 115%; line-height: 1.7; margin: 6px 0">{body}</p>'
+            f'<pre style="white-space: pre-wrap; margin: 0 0 6px">{html.escape(chr(10).join(lines))}</pre>'
             f'<p style="color: #555; font-size: 0.85em; margin: 0 0 10px">{scale} {html.escape(notes)}</p>'
         )
     style = "font-family: system-ui, sans-serif; background: #fff; color: #111; padding: 10px; max-width: 60em"

@@ -1,9 +1,11 @@
 """Explanations in words."""
 
+import itertools
 from collections.abc import Sequence
 
 from gpuxai.explanation import Z95, Explanation, Text
 
+POOR_FIDELITY = 0.5
 UNITS = {"raw": "output", "sigmoid": "probability", "log_odds": "log-odds"}
 _METHODS = {"shap": "SHAP", "lime": "LIME", "rise": "RISE", "gradcam": "Grad-CAM", "lrp": "LRP", "tree": "TreeSHAP"}
 _STOPS = {"enumerated": "exact", "tolerance": "tolerance met", "budget": "budget spent"}
@@ -17,6 +19,10 @@ def printable(text: str, width: int) -> str:
 
 def units(explanation: Explanation) -> str:
     return UNITS.get(explanation.output, explanation.output)
+
+
+def value_units(explanation: Explanation) -> str:
+    return "precision" if explanation.rule else units(explanation)
 
 
 def method_name(explanation: Explanation) -> str:
@@ -63,8 +69,46 @@ def quality(explanation: Explanation, row: int) -> str:
         parts.append(f"top {explanation.settled(explanation.targets[row])} settled")
     if explanation.fidelity is not None:
         fidelity = float(explanation.fidelity[row])
-        parts.append(f"fidelity {fidelity:.2f}" if fidelity >= 0 else "fidelity below 0: features act together")
+        parts.append(f"fidelity {fidelity:.2f}" if fidelity >= 0 else "fidelity below 0")
     return ", ".join(parts)
+
+
+def caution(explanation: Explanation, row: int) -> str:
+    """What a reader of the bars alone would miss."""
+    if explanation.rule is not None and not explanation.rule.found:
+        return (
+            f"No rule reached a precision of {explanation.rule.wanted:.0%} within the budget. This is the best found."
+        )
+    if explanation.fidelity is None or explanation.fidelity[row] >= POOR_FIDELITY or not explanation.values[row].any():
+        return ""
+    share = max(0.0, float(explanation.fidelity[row]))
+    return f"Poor fit: one value per feature describes only {share:.0%} of what the model does around this input."
+
+
+def findings(explanation: Explanation, row: int) -> list[str]:
+    """A rule, interactions and a local tree, as lines."""
+
+    def joined(conditions: Sequence[str], kept: Sequence[bool] = ()) -> str:
+        names = [printable(one, 48) for one in conditions]
+        names = [f'"{name}"' for name in names] if isinstance(explanation.input, Text) else names
+        signed = itertools.zip_longest(names, kept, fillvalue=True)
+        return " and ".join(str(name) if is_kept else f"not {name}" for name, is_kept in signed) or "always"
+
+    lines = []
+    if rule := explanation.rule:
+        lines.append("IF " * bool(rule.features) + f"{joined(rule.conditions)} THEN {class_name(rule.outcome)}")
+        lines.append(f"precision {rule.precision:.1%} (at least {rule.bound:.1%}), coverage {100 * rule.coverage:.3g}%")
+    if explanation.interactions is not None:
+        pairs = [(joined(one.conditions), one.value, Z95 * one.stderr) for one in explanation.interactions[row]]
+        lines += (
+            ["together, beyond their own effects:", *ranking(pairs).splitlines()] if pairs else ["no pair stands out"]
+        )
+    if explanation.trees is not None:
+        leaves, fidelity = explanation.trees[row]
+        rows = [(joined(leaf.conditions, leaf.kept), leaf.value, 0.0) for leaf in leaves]
+        notes = [f"{leaf.share:.0%} of the weight" for leaf in leaves]
+        lines += [f"local tree, fidelity {fidelity:.2f}:", *ranking(rows, notes).splitlines()]
+    return lines
 
 
 def provenance(explanation: Explanation) -> str:
@@ -72,13 +116,13 @@ def provenance(explanation: Explanation) -> str:
     missed = record.stop == "budget" and record.tolerance is not None
     stop = "budget spent before the tolerance was met" if missed else _STOPS[record.stop]
     size = f"{explanation.values.shape[1]} features, {explanation.n_evals:,} model calls"
-    size += f" ({stop})" if explanation.pixel_values is None else ""
+    size += f" ({stop})" if explanation.pixel_values is None and explanation.rule is None else ""
     return ", ".join(filter(None, [method_name(explanation), size, unread(explanation)]))
 
 
 def ranking(rows: Sequence[tuple[str, float, float]], notes: Sequence[str] | None = None) -> str:
     """Names, values and 95% margins, as indented lines."""
-    names = [printable(name, 48) for name, _, _ in rows]
+    names = [printable(name, 160) for name, _, _ in rows]
     numbers = [f"{value:+#.3g}" + f" ± {margin:.2g}" * (margin > 0) for _, value, margin in rows]
     columns = [[cell.ljust(max(map(len, column))) for cell in column] for column in (names, numbers, notes) if column]
     return "\n".join("  ".join(["", *cells]).rstrip() for cells in zip(*columns, strict=True))
@@ -87,11 +131,15 @@ def ranking(rows: Sequence[tuple[str, float, float]], notes: Sequence[str] | Non
 def describe(explanation: Explanation, k: int = 5, most_targets: int = 5) -> str:
     lines = [f"Explanation: {provenance(explanation)}"]
     for row, target in enumerate(explanation.targets[:most_targets]):
-        lines.append(f"{headline(explanation, row)} (base {float(explanation.base[row]):.4g})")
-        top = explanation.top(k, target)
-        lines.append(ranking([(feature_label(explanation, f.feature), f.value, Z95 * (f.stderr or 0)) for f in top]))
-        if summary := quality(explanation, row):
-            lines.append(f"  {summary}")
+        lines.append(headline(explanation, row))
+        if explanation.rule is None:
+            lines[-1] += f" (base {float(explanation.base[row]):.4g})"
+            top = explanation.top(k, target)
+            lines.append(
+                ranking([(feature_label(explanation, f.feature), f.value, Z95 * (f.stderr or 0)) for f in top])
+            )
+        notes = [quality(explanation, row), caution(explanation, row), *findings(explanation, row)]
+        lines += [f"  {note}" for note in notes if note]
     if len(explanation.targets) > most_targets:
         lines.append(f"and {len(explanation.targets) - most_targets} more targets")
     return "\n".join(lines)

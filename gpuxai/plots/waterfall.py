@@ -13,6 +13,8 @@ from gpuxai.plots.figure import MOST_BARS, caption, draw_bars
 
 
 def waterfall(explanation: Explanation, row: int, k: int, path: Any) -> Figure:
+    if explanation.rule is not None:
+        raise ValueError("A rule has no steps that lead to the prediction. Use plot() for it.")
     top = explanation.top(whole_number("k", k, 1, MOST_BARS), explanation.targets[row])
     base, prediction = float(explanation.base[row]), float(explanation.prediction[row])
     steps = [(text.feature_label(explanation, one.feature), one.value, Z95 * (one.stderr or 0)) for one in top]

@@ -65,6 +65,7 @@ def write_report(run: "Run", path: Path) -> None:
             row = Row.of(name, explanation)._asdict()
             row = {key: None if isinstance(v, float) and not math.isfinite(v) else v for key, v in row.items()}
             row |= {"group": explanation.predicted.target, "units": text.units(explanation)}
+            row["notes"] = list(filter(None, [text.caution(explanation, 0), *text.findings(explanation, 0)]))
             file.write(_data("item", row | _depict(explanation, side)))
             advance(1)
         if len(run) > 1 and "segments" not in run.settings:
