@@ -25,13 +25,28 @@ def make_renderer(kept: Tensor, hidden: Tensor, feature: Tensor) -> Renderer:
 def torch_renderer(kept: Tensor, hidden: Tensor, feature: Tensor) -> Renderer:
     """`lerp` is exact at weights 0 and 1, and on a CPU several times faster than `where`."""
     index = feature.long().reshape(1, -1)
-    blend, shape = kept.is_floating_point(), (1, len(feature), 1, feature.shape[1])
+    shape = (1, len(feature), 1, feature.shape[1])
+    if not kept.is_floating_point():
+        return _bitwise_renderer(kept, hidden, index, shape)
 
     def render(masks: Tensor) -> Tensor:
-        keep = (masks.to(kept.dtype) if blend else masks).gather(1, index.expand(masks.shape[0], -1)).view(-1, *shape)
-        if not blend:
-            return torch.where(keep, kept, hidden)
+        keep = masks.to(kept.dtype).gather(1, index.expand(masks.shape[0], -1)).view(-1, *shape)
         return torch.lerp(hidden, kept, keep, out=keep if kept.shape == shape else None)
+
+    return render
+
+
+def _bitwise_renderer(kept: Tensor, hidden: Tensor, index: Tensor, shape: tuple[int, ...]) -> Renderer:
+    """For integers. The look-up is the slow step, so eight masks share one, as the bits of a byte."""
+    off = hidden.view(_INTEGERS[kept.element_size()])
+    change = kept.view(off.dtype) ^ off
+
+    def render(masks: Tensor) -> Tensor:
+        rows = torch.arange(len(masks), device=masks.device)
+        groups, bits = rows // 8, (1 << rows % 8).byte()[:, None]
+        packed = bits.new_zeros(((len(masks) + 7) // 8, masks.shape[1])).index_add_(0, groups, masks * bits)
+        keep = packed.gather(1, index.expand(len(packed), -1)).index_select(0, groups).bitwise_and_(bits).clamp_max_(1)
+        return (keep.view(torch.int8).view(-1, *shape) * change).bitwise_xor_(off).view(kept.dtype)
 
     return render
 
