@@ -39,7 +39,7 @@ class Binning:
             values = data[:, place] if weights is None else data[chosen, place]
             values = values[np.isfinite(values)]
             binned = column.levels is None and place not in categorical and len(np.unique(values)) > 2
-            self.edges.append(_edges(values, n_bins) if binned else None)
+            self.edges.append(bin_edges(values, n_bins) if binned else None)
         self._ranges: list[dict[tuple[Any, ...], tuple[int, int]]] = []  # by feature: each bin's start and count
         for columns in background.members:
             values = data[:, columns][chosen]
@@ -98,7 +98,7 @@ class Binning:
         return self._placed[device, dtype]
 
 
-def _edges(values: Any, n_bins: int) -> Any:
+def bin_edges(values: Any, n_bins: int) -> Any:
     edges = np.unique(np.quantile(values, np.arange(1, n_bins) / n_bins))
     # Where most values are the greatest, every quantile is too, and one bin would hold them all.
     return edges if edges[0] < values.max() else values[values < values.max()].max(keepdims=True)

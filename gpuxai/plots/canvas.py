@@ -24,7 +24,9 @@ def check_figure_path(path: str | os.PathLike[str]) -> None:
 
 
 @contextmanager
-def canvas(target: str | os.PathLike[str] | IO[bytes] | None, width: float, height: float) -> Iterator[Figure]:
+def canvas(
+    target: str | os.PathLike[str] | IO[bytes] | None, width: float, height: float, keep_open: bool = False
+) -> Iterator[Figure]:
     """A figure that is then written to a path, or to a buffer as PNG. With None, it is left to pyplot."""
     if isinstance(target, str | os.PathLike):
         check_figure_path(target)
@@ -38,5 +40,6 @@ def canvas(target: str | os.PathLike[str] | IO[bytes] | None, width: float, heig
         from matplotlib import pyplot
 
         yield (figure := pyplot.figure(figsize=(width, height), layout="constrained"))
-    if "inline" in pyplot.get_backend():  # a notebook would show it twice: as a result, and as an open figure
+    # A notebook would show it twice: as a result, and as an open figure.
+    if "inline" in pyplot.get_backend() and not keep_open:
         pyplot.close(figure)

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from gpuxai.explanation import Z95, Explanation, Text
 from gpuxai.plots import text as words
 
-_FOR, _AGAINST = (214, 96, 77), (67, 147, 195)  # the figures' red and blue, light enough to read black on
+FOR, AGAINST = (214, 96, 77), (67, 147, 195)  # the figures' red and blue, light enough to read black on
 _UNREAD_SHOWN = 300
 _MOST_TARGETS = 6
 
@@ -30,7 +30,7 @@ def pieces(explanation: Explanation, row: int) -> Iterator[Piece]:
         yield Piece("…" * (end > _UNREAD_SHOWN) + shown.text[:end][-_UNREAD_SHOWN:], unread=True)
     for start, stop, feature in shown.spans:
         share = values[feature] / limit
-        colour = tuple(round(255 + abs(share) * (part - 255)) for part in (_FOR if share > 0 else _AGAINST))
+        colour = tuple(round(255 + abs(share) * (part - 255)) for part in (FOR if share > 0 else AGAINST))
         yield Piece(shown.text[end:start])
         yield Piece(shown.text[start:stop], feature, colour)
         end = stop
@@ -67,8 +67,8 @@ def to_html(explanation: Explanation) -> str:
     for row in range(min(len(explanation.targets), _MOST_TARGETS)):
         limit = f"{float(explanation.values[row].abs().max()):.3g}"
         scale = (
-            f'<span style="background: rgb{_AGAINST}; color: #000">&nbsp;-{limit} against&nbsp;</span> '
-            f'<span style="background: rgb{_FOR}; color: #000">&nbsp;+{limit} for&nbsp;</span>'
+            f'<span style="background: rgb{AGAINST}; color: #000">&nbsp;-{limit} against&nbsp;</span> '
+            f'<span style="background: rgb{FOR}; color: #000">&nbsp;+{limit} for&nbsp;</span>'
         )
         notes = "; ".join(filter(None, [words.provenance(explanation), words.quality(explanation, row)]))
         body = "".join(_piece_html(explanation, row, piece) for piece in pieces(explanation, row))
