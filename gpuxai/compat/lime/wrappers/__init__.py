@@ -1,0 +1,1 @@
+"""Other libraries' functions, in the form that lime takes them."""
