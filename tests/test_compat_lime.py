@@ -41,12 +41,13 @@ def both(workflow, samples, peer_samples):
 
 
 def assert_alike(mine, theirs, share):
-    """The same types, shapes and features, with weights within a share of the greatest."""
+    """The same types, shapes and features, with weights within sampling error or a share of the greatest."""
     assert list(mine.local_exp) == list(theirs.local_exp)
     for label, weights in theirs.local_exp.items():
         assert list(map(type, mine.local_exp[label][0])) == list(map(type, weights[0]))
-        assert dict(mine.local_exp[label]) == pytest.approx(dict(weights), abs=share * abs(weights[0][1]))
-        assert mine.intercept[label] == pytest.approx(theirs.intercept[label], abs=3 * share * abs(weights[0][1]))
+        margin = max(share * abs(weights[0][1]), 5 * float(mine.native.stderr.max()))
+        assert dict(mine.local_exp[label]) == pytest.approx(dict(weights), abs=margin)
+        assert mine.intercept[label] == pytest.approx(theirs.intercept[label], abs=3 * margin)
         sizes = [abs(weight) for _, weight in mine.local_exp[label]]
         assert sizes == sorted(sizes, reverse=True)
     assert mine.top_labels == getattr(theirs, "top_labels", None)
@@ -234,7 +235,7 @@ def test_table_workflow(iris, options, call):
         return explainer.explain_instance(data.data[70], predict, num_samples=samples, **call)
 
     mine, theirs = both(workflow, 20_000, 20_000)
-    assert_alike(mine, theirs, 0.1)
+    assert_alike(mine, theirs, 0.05)
     assert mine.class_names == theirs.class_names
     assert mine.predict_proba == pytest.approx(theirs.predict_proba)
     theirs.local_exp = mine.as_map()

@@ -18,10 +18,11 @@ _BLOCK = 1 << 16
 
 def quickshift(image: Array) -> Any:
     """From `[H, W, C]` to ids from 0, `[H, W]`."""
-    from skimage import color, segmentation, util
+    from skimage import color, segmentation
+    from skimage.util import img_as_float
 
     # Lab's range is a hundred times that of other channels.
-    colours = color.rgb2lab(image) if image.shape[2] == 3 else 100 * util.img_as_float(image)
+    colours = color.rgb2lab(image) if image.shape[2] == 3 else 100 * img_as_float(image)
     if colours.dtype != np.float64:  # in float32, scikit-image's own rounding decides between equal densities
         return segmentation.quickshift(colours, _RATIO, _KERNEL, _MAX_DISTANCE, convert2lab=False)
     planes = np.ascontiguousarray(np.moveaxis(colours * _RATIO, 2, 0))

@@ -58,7 +58,7 @@ class SubmodularPick:
             warnings.warn(f"num_exps_desired is more than the {len(self.indices)} candidates.", stacklevel=2)
 
         inputs = [getattr(data, "iloc", data)[index] for index in self.indices]
-        options = {"top_labels": 1, "num_features": num_features} | kwargs
+        options: dict[str, Any] = {"top_labels": 1, "num_features": num_features} | kwargs
         self.explanations = explainer._explain_all(inputs, predict_fn, **options)
         self.V = submodular_pick([_by_name(one) for one in self.explanations], min(wanted, len(inputs)))
         self.sp_explanations = [self.explanations[place] for place in self.V]
