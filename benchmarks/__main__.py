@@ -26,6 +26,8 @@ PARTS = {
     "forward_share": "methods",
     "drop": "methods",
     "choosing": "methods",
+    "front_lime": "front_lime",
+    "anchors": "rules",
     "text_calls": "texts",
     "text_race": "texts",
     "table_race": "tables",

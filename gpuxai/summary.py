@@ -110,9 +110,8 @@ class Summary:
     def __repr__(self) -> str:
         rows = [(one.name, one.importance, Z95 * one.stderr) for one in self.top()]
         subject = "each one's own class" if self.target is None else text.class_name(self.target)
-        return f"Summary of {len(self):,} explanations: mean absolute effect on {self.units} of {subject}\n" + (
-            text.ranking(rows)
-        )
+        subject = self.units if subject == self.units else f"{self.units} of {subject}"
+        return f"Summary of {len(self):,} explanations: mean absolute effect on {subject}\n{text.ranking(rows)}"
 
 
 def summarise(

@@ -19,6 +19,7 @@ def test_code_runs_and_links_lead_somewhere(page, photo, tmp_path, monkeypatch):
         assert (page.parent / link).exists(), link
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(gpuxai.ImageExplainer, "from_pretrained", lambda name: models.explainer())
+    monkeypatch.setattr(gpuxai.TextExplainer, "from_pretrained", lambda name: gpuxai.TextExplainer(models.sentiment))
     (tmp_path / "photos").mkdir()
     for name in ("cat.jpg", "photos/cat.jpg"):
         photo.save(name)

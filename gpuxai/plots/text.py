@@ -82,7 +82,7 @@ def caution(explanation: Explanation, row: int) -> str:
     if explanation.fidelity is None or explanation.fidelity[row] >= POOR_FIDELITY or not explanation.values[row].any():
         return ""
     share = max(0.0, float(explanation.fidelity[row]))
-    return f"Poor fit: one value per feature describes only {share:.0%} of what the model does around this input."
+    return f"Poor fit: one value per feature describes {share:.0%} of what the model does around this input."
 
 
 def findings(explanation: Explanation, row: int) -> list[str]:
