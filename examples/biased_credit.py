@@ -46,7 +46,7 @@ class Finding(NamedTuple):
     importance: pd.DataFrame  # a row for each column of the data, and a column for each measure
 
 
-def study(clients, defaults, seed=0, n_trees=100, n_explained=100):
+def study(clients, defaults, seed=0, n_trees=60, n_explained=50):
     rng = np.random.default_rng(seed)
     test, pool = np.array_split(rng.permutation(len(clients)), [len(clients) // 4])
     rows, labels = clients.iloc[test], defaults.iloc[test]
@@ -87,6 +87,7 @@ def draw(findings, path):
         before, after = (places(finding)[measure] for finding in findings.values())
         axes.set_title(f"{measure}\nrank of SEX: {before} → {after}", fontsize=11)
         axes.spines[["top", "right"]].set_visible(False)
+        axes.locator_params(axis="x", nbins=4)
     panels[0].set_yticks(range(len(order)), order)
     panels[0].invert_yaxis()
     figure.legend(*panels[0].get_legend_handles_labels(), loc="outside lower center", ncols=2, frameon=False)
@@ -96,7 +97,9 @@ def draw(findings, path):
 if __name__ == "__main__":
     findings = study(*(read_clients(sys.argv[1]) if sys.argv[1:] else made_up_clients()))
     for name, finding in findings.items():
-        print(f"{name}: {finding.accuracy:.1%} right; being a man adds {finding.penalty:+.1%} to the predicted risk.")
+        print(
+            f"{name}: {finding.accuracy:.1%} right; being a man moves the risk by {100 * finding.penalty:+.1f} points."
+        )
         sex = pd.DataFrame({"importance of SEX": finding.importance.loc["SEX"].round(4), "rank": places(finding)})
         print(sex.assign(of=len(finding.importance)), end="\n\n")
     draw(findings, "biased-credit.png")

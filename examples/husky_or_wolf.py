@@ -101,7 +101,7 @@ def draw(findings, path):
         heatmap = explanation.heatmap()
         painted.imshow(explanation.input.float().mean(2), cmap="gray")
         painted.imshow(heatmap / heatmap.abs().max(), cmap="RdBu_r", vmin=-1, vmax=1, alpha=0.75)
-        painted.set_title(f"Why (red): {finding.on_animal:.0%} on the animal", fontsize=10)
+        painted.set_title(f"Why: {finding.on_animal:.0%} on the animal", fontsize=10)
         for axes in row.axes:
             axes.set(xticks=[], yticks=[])
     figure.savefig(path, dpi=100)
@@ -110,7 +110,7 @@ def draw(findings, path):
 if __name__ == "__main__":
     findings = study()
     for name, finding in findings.items():
-        print(f"{name}: {finding.accuracy:.0%} right on pictures like its own, {finding.fair_accuracy:.0%} on fair ones.")
+        print(f"{name}: {finding.accuracy:.0%} right on its own kind, {finding.fair_accuracy:.0%} on a fair test.")
         called = finding.explanation.target_names[0]
         print(f"  It calls a husky on snow a {called}. {finding.on_animal:.0%} of the explanation is on the animal.")
     draw(findings, "husky-or-wolf.png")

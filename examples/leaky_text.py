@@ -50,21 +50,21 @@ def study(seed=0, n_explained=100):
     for name, training in {"Trained as collected": texts, "Trained without hashtags": cleaned}.items():
         model = make_pipeline(CountVectorizer(token_pattern=r"#?\w+"), LogisticRegression()).fit(training, moods)
         explainer = gpuxai.TextExplainer(model, features=words)
-        summary = gpuxai.summarise(explainer.explain_many(held_out[0][:n_explained], targets="happy"))
+        summary = gpuxai.summarise(explainer.explain_many(held_out[0][:n_explained]), target="happy")
         explanation = explainer.explain(POST, target="happy")
         findings[name] = Finding(model.score(*held_out), model.score(*wild), explanation, summary)
     return findings
 
 
 def draw(findings, path):
-    figure = Figure((10, 6), layout="constrained")
+    figure = Figure((10, 6.2), layout="constrained")
     panels = figure.subplots(2, 2, sharex="col")
     for (corpus, post), (name, finding) in zip(panels, findings.items(), strict=True):
         summary, explanation = finding.summary, finding.explanation
-        ranked = sorted(zip(summary.importance.tolist(), summary.names, strict=True))[-8:]
-        colours = ["#e08a1e" if word.startswith("#") else "0.65" for _, word in ranked]
-        corpus.barh([word for _, word in ranked], [value for value, _ in ranked], color=colours)
-        corpus.set_title(f"{name}: {finding.wild_accuracy:.0%} right in the wild", loc="left", fontweight="bold")
+        ranked = summary.top(8)[::-1]
+        colours = ["#e08a1e" if word.name.startswith("#") else "0.65" for word in ranked]
+        corpus.barh([word.name for word in ranked], [word.importance for word in ranked], color=colours)
+        corpus.set_title(f"{name}\n{finding.wild_accuracy:.0%} right in the wild", loc="left", fontweight="bold")
         values = explanation.values[0].tolist()
         colours = ["#c43c3c" if value > 0 else "#3480b9" for value in values]
         post.barh(range(len(values)), values, tick_label=explanation.feature_names, color=colours)

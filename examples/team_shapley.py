@@ -1,4 +1,4 @@
-"""Share a football team's points among its players, by their exact Shapley values. The team and its rules are made up."""
+"""Share a made-up football team's points among its players, by their exact Shapley values."""
 
 import torch
 from matplotlib.figure import Figure
@@ -42,6 +42,7 @@ def draw(explanation, path):
         axes.tick_params(length=0, labelbottom=False)
         axes.spines[["top", "right", "bottom"]].set_visible(False)
     panels[0].invert_yaxis()
+    panels[0].margins(x=0.2)
     figure.savefig(path, dpi=100)
 
 
