@@ -46,10 +46,12 @@ def train(images, wolf, steps):
         *(nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(16, 2)),
     )
     optimiser = torch.optim.Adam(model.parameters(), lr=0.01)
+    schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimiser, steps)
     for batch in torch.randint(len(images), (steps, 32)):
         optimiser.zero_grad()
         nn.functional.cross_entropy(model(images[batch]), wolf[batch].long()).backward()
         optimiser.step()
+        schedule.step()
     return model.eval()
 
 

@@ -36,7 +36,7 @@ def draw(explanation, path):
     figure.suptitle(f"Who earns the team's {explanation.prediction[0]:.0f} points?", fontweight="bold")
     panels = figure.subplots(1, 3, sharex=True, sharey=True)
     for axes, (name, values) in zip(panels, shares(explanation).items(), strict=True):
-        bars = axes.barh(PLAYERS, values, color="#c43c3c" if name == "Shapley value" else "0.65")
+        bars = axes.barh(PLAYERS, values.tolist(), color="#c43c3c" if name == "Shapley value" else "0.65")
         axes.bar_label(bars, [f"{abs(value):.0f}" for value in values], padding=3)
         axes.set_title(f"{name}: {values.sum():.0f} in all", fontsize=11, loc="left")
         axes.tick_params(length=0, labelbottom=False)

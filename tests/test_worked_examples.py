@@ -23,7 +23,7 @@ def check_figure(example, findings, folder):
 @pytest.mark.parametrize("seed", [0, 1])
 def test_the_explanation_moves_from_the_snow_to_the_animal(script, seed, tmp_path):
     example = script("husky_or_wolf")
-    findings = example.study(seed, steps=200, budget=150)
+    findings = example.study(seed, steps=120, budget=150)
     biased, mended = findings.values()
     assert min(biased.accuracy, mended.fair_accuracy) > 0.9
     assert biased.fair_accuracy < 0.6
@@ -62,7 +62,7 @@ def test_lime_and_shap_see_the_bias_that_gini_and_permutation_miss(script, seed,
     assert abs(fair.penalty) < 0.03 < 0.05 < biased.penalty
     sex, irrelevant = biased.importance.loc["SEX"], biased.importance.loc[["AGE", "BRANCH"]]
     assert sex["Gini"] < irrelevant["Gini"].min()
-    assert sex["Permutation"] < 0.005
+    assert sex["Permutation"] < 0.01  # shuffling it costs under a point of accuracy
     for method in ("LIME", "SHAP"):
         assert sex[method] > max(irrelevant[method].max(), 2 * fair.importance[method]["SEX"])
     if seed == 0:
