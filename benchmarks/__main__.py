@@ -27,7 +27,7 @@ PARTS = {
     "drop": "methods",
     "choosing": "methods",
     "front_lime": "front_lime",
-    "anchors": "rules",
+    "anchors": "methods",
     "text_calls": "texts",
     "text_race": "texts",
     "table_race": "tables",

@@ -120,11 +120,13 @@ def summarise(
     """Gather the explanations of rows, texts or games, such as those of `explain_many` or of a run.
 
     Args:
-        target: by default each explanation's first. With two classes, all are turned to face the second.
+        target: by default each explanation's first. Where those are both of two classes, all face the second.
     """
     names: dict[str, int] = {}
     entries, values, cells, subjects = [], [], [], set()
-    first = None
+    if isinstance(explanations, Explanation):
+        raise TypeError("summarise takes many explanations, such as those of explain_many. Use plot() for one.")
+    first, asked = None, set()
     for place, one in enumerate(explanations.values() if isinstance(explanations, Mapping) else explanations):
         first = first or one
         _check_alike(one, first)
@@ -135,10 +137,13 @@ def summarise(
         values.append(np.bincount(where, own.numpy()))
         cells += [one.input.values] if isinstance(one.input, Cells) else []
         subjects.add(subject)
+        asked.add(one.targets[0])
     if first is None:
         raise ValueError("There are no explanations to summarise. An iterator can be read only once: keep a list.")
 
     pairs, flat = torch.from_numpy(np.concatenate(entries)), torch.from_numpy(np.concatenate(values))
+    if target is None and asked == {0} and first.record.mirrored and first.rule is None:
+        subjects, flat = {first.target_names[0]}, -flat  # all were of the first class, so turn them back
     counts = pairs[:, 1].bincount()
     importance = pairs[:, 1].bincount(flat.abs()) / counts
     squares = pairs[:, 1].bincount((flat.abs() - importance[pairs[:, 1]]).square())
@@ -163,8 +168,9 @@ def _check_alike(one: Explanation, first: Explanation) -> None:
     if one.segments is not None:
         raise ValueError("The regions of two images have nothing in common to summarise. See a run's report instead.")
     same_features = isinstance(one.input, Text) or one.feature_names == first.feature_names
-    if not (same_features and type(one.input) is type(first.input) and one.output == first.output):
-        raise ValueError("The explanations differ in their features or units. Summarise those of one explainer.")
+    same_units = (one.output, one.record.method) == (first.output, first.record.method)
+    if not (same_features and same_units and type(one.input) is type(first.input)):
+        raise ValueError("The explanations differ in their features, method or units. Summarise those of one call.")
 
 
 def _facing(one: Explanation, target: int | str | None) -> tuple[str, Tensor]:

@@ -60,6 +60,12 @@ def test_an_unclear_csv_names_its_cause(saved, cause, tmp_path):
         read_table(tmp_path / "saved.csv")
 
 
+def test_a_cell_that_should_be_a_number_is_named(tmp_path):
+    (tmp_path / "saved.csv").write_text("a,b\n1,x\n#DIV/0!,y\n")
+    with pytest.raises(ValueError, match="row 1 has '#DIV/0!'"):
+        read_table(tmp_path / "saved.csv", numbers=["a"])
+
+
 def test_explain_takes_a_row_and_a_text(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     table, labels = loans()

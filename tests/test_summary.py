@@ -28,6 +28,8 @@ def test_two_classes_face_one_way_and_every_figure_draws(tmp_path):
     explainer = TabularExplainer(lender(), table[:20])
     mixed, fixed = (gpuxai.summarise(explainer.explain_many(table[:30], targets=one)) for one in (None, "good"))
     assert mixed.target == "good"
+    other = gpuxai.summarise(explainer.explain_many(table[:30], targets="bad"))
+    assert (other.target, other.mean.tolist()) == ("bad", pytest.approx((-mixed.mean).tolist()))
     torch.testing.assert_close(mixed.values, fixed.values)
     assert len(mixed.plot(path=tmp_path / "a.png").axes[0].patches) == 4
     dots = mixed.beeswarm(path=tmp_path / "b.png").axes[0].collections[0].get_offsets()
@@ -95,5 +97,7 @@ def test_permuted_frames_are_aligned_and_labels_are_checked():
     explainer = TabularExplainer(lender(), table[:5])
     found = gpuxai.permutation_importance(explainer, table.iloc[:, ::-1].assign(extra=1), labels)
     assert found.names[found.values.argmax()] == "age"
+    encoded = explainer.model[-1].feature_importances_  # three towns, then age, rate and owner
+    assert found.gini.tolist() == pytest.approx([*encoded[3:5], encoded[:3].sum(), encoded[5]])
     with pytest.raises(ValueError, match="not all classes"):
         gpuxai.permutation_importance(explainer, table, table.age)

@@ -7,6 +7,8 @@ import shap
 import torch
 from lime.lime_tabular import LimeTabularExplainer
 from sklearn.ensemble import GradientBoostingClassifier, RandomForestClassifier, RandomForestRegressor
+from sklearn.linear_model import LogisticRegression
+from sklearn.svm import LinearSVC
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
@@ -274,3 +276,19 @@ def test_the_waterfall_runs_from_base_to_prediction(tmp_path):
 def test_bad_input_names_its_cause(call, cause):
     with pytest.raises((ValueError, TypeError), match=cause):
         call(loans()[0])
+
+
+@pytest.mark.parametrize("kind", [LogisticRegression, LinearSVC])
+def test_numbers_as_labels_are_never_taken_for_indices(kind):
+    rows = np.array([[0.0], [1.0]])
+    explainer = TabularExplainer(kind().fit(rows, [1, 2]), rows)
+    assert [one.target_names for one in explainer.explain_many(rows)] == [("1",), ("2",)]
+    assert [one.target_names for one in explainer.explain_many(zip(rows, [1, 2], strict=True), targets="label")] == [
+        ("1",),
+        ("2",),
+    ]
+    assert explainer.explain(rows[0], target=2).target_names == ("2",)
+    with pytest.raises(ValueError, match="by name"):
+        explainer.explain(rows[0], target=1)
+    with pytest.raises(TypeError, match="predict_proba"):
+        TabularExplainer(kind().fit(rows, ["a", "b"]).predict, rows).explain([1])

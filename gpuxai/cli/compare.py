@@ -58,7 +58,7 @@ def compare(
     for file in files:
         read_image(file)
     explainer = cast("ImageExplainer", explainer_for(context.params, "image"))
-    wanted = opt.parse_targets([target] if target else None)
+    wanted = opt.parse_targets([target] if target else None, explainer)
     comparison = gpuxai.audit.compare(
         explainer, files, chosen, target=wanted[0] if wanted else None, budget=budget, seed=seed
     )

@@ -75,7 +75,7 @@ def explain(
         one = inputs.fetch(str(whole_number("--row", row or 0, 0, len(inputs.names()) - 1)))
     start = time.perf_counter()
     explanation = explainer.explain(
-        one, method, target=opt.parse_targets(target), budget=budget, tolerance=tolerance, seed=seed
+        one, method, target=opt.parse_targets(target, explainer), budget=budget, tolerance=tolerance, seed=seed
     )
     if kind == "text" and sys.stdout.isatty() and not os.environ.get("NO_COLOR"):
         print(explanation.highlight())

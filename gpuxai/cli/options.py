@@ -3,7 +3,7 @@
 import re
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 from typer import Option
 
@@ -62,5 +62,7 @@ def check_distinct(inputs: Sequence[Path], outputs: Sequence[Path]) -> None:
         taken.add(path.resolve())
 
 
-def parse_targets(targets: list[str] | None) -> list[int | str] | None:
-    return [int(target) if re.fullmatch(r"-?[0-9]+", target) else target for target in targets] if targets else None
+def parse_targets(targets: list[str] | None, explainer: Any) -> list[int | str] | None:
+    """A number is an index, unless it is the label of an estimator's class."""
+    labels = explainer.class_names if explainer._model.classes else ()
+    return [int(one) if re.fullmatch(r"-?[0-9]+", one) and one not in labels else one for one in targets or ()] or None

@@ -60,7 +60,7 @@ def run(
         source,
         out,
         method,
-        target=opt.parse_targets(target),
+        target=opt.parse_targets(target, explainer),
         budget=budget,
         tolerance=tolerance,
         seed=seed,

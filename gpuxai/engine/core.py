@@ -218,7 +218,7 @@ def _game(
     mirrored = False
     if len(names) == 2:
         sums = replace(readout, targets=torch.arange(2))(on_host).sum(1)
-        mirrored = bool((sums - float(output != "log_odds")).abs().max() < 1e-4)
+        mirrored = bool(sums.abs().max() < (1e-4 if output == "log_odds" else 1e-9) or (sums - 1).abs().max() < 1e-4)
     return ProbedGame(
         masker=masker,
         readout=readout,

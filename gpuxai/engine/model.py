@@ -63,13 +63,10 @@ class Tuning:
     channels_last: bool
 
 
-def predict_function(model: Any) -> tuple[Any, Any]:
-    """What to call for a model's scores, which for a scikit-learn estimator is a method, and its classes if known."""
+def predict_function(model: Any) -> Any:
+    """What to call for a model's scores, which for a scikit-learn estimator is a method."""
     names = () if callable(model) else ("predict_proba", "decision_function", "predict")
-    function = next((getattr(model, name) for name in names if hasattr(model, name)), model)
-    classes = getattr(getattr(function, "__self__", None), "classes_", None)
-    by_class = getattr(function, "__name__", "") != "predict" and getattr(classes, "ndim", 0) == 1
-    return function, classes if by_class else None
+    return next((getattr(model, name) for name in names if hasattr(model, name)), model)
 
 
 class Model:
@@ -104,6 +101,18 @@ class Model:
         self.gives_probabilities = getattr(function, "__name__", "") == "predict_proba"
         self._device = None if device is None else check_device(device)
         self._moved, self._tuned = Replica(), Replica()
+
+    @property
+    def estimator(self) -> Any:
+        """The object whose method is called, if one is."""
+        return getattr(self.function, "__self__", None)
+
+    @property
+    def classes(self) -> list[Any] | None:
+        """The labels of a scikit-learn classifier, where the outputs are their scores."""
+        classes: Any = getattr(self.estimator, "classes_", None)
+        scored = getattr(self.function, "__name__", "") != "predict" and not callable(self.output)
+        return classes.tolist() if scored and getattr(classes, "ndim", 0) == 1 else None
 
     @property
     def module(self) -> nn.Module | None:
@@ -183,7 +192,14 @@ class Model:
             raise ValueError(f"This model cannot be copied to {device}. Move it there yourself, or leave device unset.")
         else:
             autocast = half
-        return Variant(function, Format(device, dtype, channels_last), autocast, self.output)
+        two_sided = self.output == "raw" and getattr(function, "__name__", "") == "decision_function"
+        output = _both_margins if two_sided and len(self.classes or ()) == 2 else self.output
+        return Variant(function, Format(device, dtype, channels_last), autocast, output)
+
+
+def _both_margins(margins: Any) -> Tensor:
+    """A binary classifier scores only its second class, but either may be the one predicted."""
+    return torch.as_tensor(margins).reshape(-1, 1) * torch.tensor([-1, 1])
 
 
 @dataclass(frozen=True)

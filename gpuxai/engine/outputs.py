@@ -32,6 +32,10 @@ def to_scores(returned: Any, n_rows: int) -> Tensor:
         several = isinstance(returned, Mapping | tuple) or (
             isinstance(returned, list) and any(isinstance(part, Tensor) and part.ndim > 1 for part in returned)
         )
+        if isinstance(
+            first := returned.flat if isinstance(returned, np.ndarray) else returned, np.flatiter | list
+        ) and any(isinstance(one, str) for one in first[:1]):
+            raise TypeError("The model returned labels, not scores. Give its predict_proba, or the estimator itself.")
         if several or (array := np.array(returned)).dtype.kind not in "biuf":
             keys = f" with keys {list(returned)}" if isinstance(returned, Mapping) else ""
             raise TypeError(

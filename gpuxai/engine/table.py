@@ -72,6 +72,6 @@ def check_finite(outputs: Tensor, readout: Readout) -> Tensor:
             "If they are logits, pass output='softmax', or output= a function that converts them."
         )
     raise ValueError(
-        f"The model returned NaN or infinity on {broken}. Check that it copes with partly and wholly hidden inputs, "
-        "or hide them in another way."
+        f"The model returned NaN or infinity on {broken}. Check that it copes with this input, and with it partly "
+        "and wholly hidden, or hide it in another way."
     )

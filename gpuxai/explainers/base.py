@@ -24,6 +24,7 @@ from gpuxai.explainers.request import Request
 from gpuxai.explainers.sources import Source, Ticket
 from gpuxai.explanation import Explanation
 from gpuxai.game import GradientMethod, Masker, Method
+from gpuxai.maskers.columns import plain
 
 ClassNames = Sequence[str] | Mapping[int, str]
 
@@ -33,6 +34,7 @@ class Explainer(ABC):
 
     def __init__(self, given: Any, model: Model, class_names: ClassNames | None) -> None:
         self._given, self._model = given, model
+        class_names = model.classes if class_names is None else class_names
         self.class_names = None if class_names is None else _as_names(class_names)
 
     @property
@@ -112,7 +114,25 @@ class Explainer(ABC):
         return functools.partial(self._prepare_ticket, source, request)
 
     def _prepare_ticket(self, source: Source, request: Request, ticket: Ticket) -> Item:
-        return self._prepare(*source.fetch(ticket), request)
+        one, target = source.fetch(ticket)
+        if source.by_label and (classes := self._model.classes) and (label := plain(target)) in classes:
+            target = (self.class_names or ())[classes.index(label)]
+        return self._prepare(one, target, request)
+
+    def _unambiguous(self, target: Any) -> Any:
+        """An estimator's labels may be numbers that are not their own indices, and a target could mean either."""
+        classes = self._model.classes
+        if isinstance(target, list | tuple):
+            return [self._unambiguous(one) for one in target]
+        if not classes or not isinstance(target, int | float) or target not in classes:
+            return target
+        place = classes.index(target)
+        if place != target and 0 <= target < len(classes):
+            raise ValueError(
+                f"Target {target} could be the class of that label, or the one at that index. Give it by name, "
+                f"as one of {list(self.class_names or ())[:20]}."
+            )
+        return place
 
     def _default_workers(self, n_inputs: int | None) -> int:
         return 0
@@ -152,7 +172,10 @@ class Explainer(ABC):
         forms = [self._alternatives(item.masker) for item in items]
         last = len(forms[0]) - 1
         choice = next((place for place in range(last) if engine.accepts(forms[0][place])), last)
-        entries = [Entry(form[choice], item.target, item.budget) for item, form in zip(items, forms, strict=True)]
+        entries = [
+            Entry(form[choice], self._unambiguous(item.target), item.budget)
+            for item, form in zip(items, forms, strict=True)
+        ]
         games = engine.open(entries, self.class_names, raw)
         games[0].n_evals += min(choice + 1, last)
         return games

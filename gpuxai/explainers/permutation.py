@@ -16,6 +16,7 @@ from gpuxai.engine.table import check_finite
 from gpuxai.explainers.progress import progress_bar
 from gpuxai.explainers.table import TabularExplainer
 from gpuxai.explanation import Z95
+from gpuxai.maskers.background import Background
 from gpuxai.maskers.columns import as_array
 from gpuxai.maskers.table import ShuffleMasker
 from gpuxai.plots import text
@@ -109,15 +110,32 @@ def permutation_importance(
             for scores in engine.scores(masker, shuffled, [torch.arange(len(donors))] * len(block)):
                 falls.append(score - judge(check_finite(readout(scores), readout).view(repeats, n_rows, -1)))
 
-    gini = getattr(getattr(model.function, "__self__", None), "feature_importances_", ())
     return Importance(
         names=table.names,
         values=torch.stack(falls).mean(1),
         stderr=torch.stack(falls).std(1) / repeats**0.5,
         score=float(score),
         metric=name,
-        gini=table.owners.bincount(torch.tensor(gini)) if len(gini) == len(table.owners) else None,
+        gini=_gini(model.estimator, table),
     )
+
+
+def _gini(estimator: Any, table: Background) -> Tensor | None:
+    """By feature. A Pipeline's encoded columns are traced back by their names, such as "onehot__town_Bonn"."""
+    steps = getattr(estimator, "steps", None)
+    importances = getattr(steps[-1][1] if steps else estimator, "feature_importances_", None)
+    columns: list[int | None] = list(range(len(table.owners)))
+    if importances is not None and steps and len(steps) > 1:
+        names = [str(column.name) for column in table.schema.columns]
+        try:
+            made = [name.rpartition("__")[2] for name in estimator[:-1].get_feature_names_out(names)]
+        except (AttributeError, ValueError):  # a step that does not name its columns
+            return None
+        longest_first = sorted(range(len(names)), key=lambda place: -len(names[place]))
+        columns = [next((p for p in longest_first if f"{name}_".startswith(f"{names[p]}_")), None) for name in made]
+    if importances is None or None in columns or len(importances) != len(columns):
+        return None
+    return table.owners[torch.tensor(columns)].bincount(torch.tensor(importances), len(table.names))
 
 
 def _judge(
@@ -129,6 +147,10 @@ def _judge(
         return name, lambda sets: torch.tensor(
             [float(metric(labels, one)) for one in sets.cpu().numpy()], dtype=torch.float64
         )
+    model = explainer._model
+    if metric != "r2" and hasattr(model.estimator, "classes_") and model.classes is None and n_outputs == 1:
+        predicted = torch.from_numpy(labels.astype(float)).view(-1, 1)  # a classifier's `predict` gives the labels
+        return "accuracy", lambda sets: (sets.cpu() == predicted).double().mean((1, 2))
     of_probabilities = explainer.output in ("probability", "sigmoid")
     classifies = explainer.class_names is not None or of_probabilities or explainer.output == "log_odds"
     name = metric or ("accuracy" if labels.size == len(labels) and (classifies or n_outputs > 1) else "r2")

@@ -42,12 +42,12 @@ class Source:
         if one_thing or not (isinstance(inputs, Iterable) or self._is_dataset):
             raise TypeError(
                 f"explain_many takes an iterable, Dataset or DataLoader of inputs, not a {type(inputs).__name__}. "
-                "Use explain for one input, or gpuxai.run for a folder."
+                "Use explain for one input, gpuxai.run for a folder, or give a table's one column of inputs."
             )
         self._inputs, self._batch_ndim = inputs, batch_ndim
         # A Dataset may hold an open file, whose position forked workers would share and so read each other's bytes.
         self._by_index = self._is_dataset and (shareable or _opens_its_own_files(inputs))
-        self._by_label = isinstance(targets, str) and targets == "label"
+        self.by_label = isinstance(targets, str) and targets == "label"
         self.length = _length(inputs)
         if targets is None or isinstance(targets, str | Integral) or getattr(targets, "ndim", 1) == 0:
             targets = itertools.repeat(targets)
@@ -90,7 +90,7 @@ class Source:
             inputs, labels = self._split(entry)
             if batched or getattr(inputs, "ndim", 0) == self._batch_ndim:
                 yield from zip(
-                    inputs, labels if self._by_label and labels is not None else itertools.repeat(None), strict=False
+                    inputs, labels if self.by_label and labels is not None else itertools.repeat(None), strict=False
                 )
             elif (
                 _is_input(labels)
@@ -131,7 +131,7 @@ class Source:
     def fetch(self, ticket: Ticket) -> tuple[Any, Any]:
         """The input and its target."""
         one, label = self._split(self._inputs[ticket.entry]) if self._by_index else ticket.entry
-        if not self._by_label:
+        if not self.by_label:
             return one, ticket.target
         if label is None:
             raise ValueError(

@@ -65,12 +65,12 @@ class TabularExplainer(Explainer):
         batch_size: int | None = None,
         compile: bool = False,
     ) -> None:
-        function, classes = predict_function(model)
+        function = predict_function(model)
         precision = "full" if precision == "auto" else precision
         running = Model(
             function, output=output, device=device, precision=precision, batch_size=batch_size, compile=compile
         )
-        super().__init__(model, running, classes if class_names is None and not callable(output) else class_names)
+        super().__init__(model, running, class_names)
         for_module = isinstance(function, nn.Module) or (running.module is not None and function.__name__ == "forward")
         schema, rows = Schema.of(background, feature_names, for_module)
         size = None if n_background is None else whole_number("n_background", n_background, 1)

@@ -75,7 +75,7 @@ class TextExplainer(Explainer):
 
         if tokenizer is None:
             self._tokenising = None
-            function, classes = predict_function(model)
+            function, classes = predict_function(model), None
             precision = "full" if precision == "auto" else precision  # a function of strings may hold no tensor at all
         else:
             self._tokenising = Tokenising(tokenizer, config, self._max_length, mask_token)
@@ -135,7 +135,7 @@ class TextExplainer(Explainer):
             stand_in=self._mask_token,
             tidy=not callable(self._splitter),
             # An unknown function may hold a transformer, whose memory grows with every word in the batch.
-            words_per_batch=1 << (17 if hasattr(getattr(self._model.function, "__self__", None), "get_params") else 13),
+            words_per_batch=1 << (17 if hasattr(self._model.estimator, "get_params") else 13),
         )
         return masker, (0, len(text))
 

@@ -21,7 +21,7 @@ from gpuxai.methods import Tree
 def explain_trees(
     explainer: Explainer, background: Background, items: Sequence[Item], request: Request, method: Tree
 ) -> list[Explanation]:
-    ensemble = getattr(explainer._model.function, "__self__", explainer.model)
+    ensemble = explainer.model if explainer._model.estimator is None else explainer._model.estimator
     if len(background.names) < len(background.owners) or any(c.levels is not None for c in background.schema.columns):
         raise ValueError(
             "method='tree' takes columns of numbers, each a feature of its own. Use 'shap' for this table."

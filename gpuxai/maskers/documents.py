@@ -63,8 +63,8 @@ def read_column(path: str | os.PathLike[str], column: str | None) -> list[str]:
     return [row[names.index(column)] for row in rows]
 
 
-def read_table(path: str | os.PathLike[str], texts: Collection[Any] = ()) -> Any:
-    """A DataFrame with the types that pandas would give a clean file. The columns in `texts` stay text."""
+def read_table(path: str | os.PathLike[str], texts: Collection[Any] = (), numbers: Collection[Any] = ()) -> Any:
+    """A DataFrame with the types that pandas would give a clean file. Some columns may be known as text or numbers."""
     names, rows = read_cells(path)
     columns = [list(cells) for cells in zip(*rows, strict=True)]
     numeric = [
@@ -85,4 +85,13 @@ def read_table(path: str | os.PathLike[str], texts: Collection[Any] = ()) -> Any
     clean = io.StringIO()
     csv.writer(clean).writerows([names, *zip(*columns, strict=True)])
     clean.seek(0)
-    return import_extra("pandas").read_csv(clean, dtype=dict.fromkeys(texts, str), low_memory=False)
+    pandas = import_extra("pandas")
+    table = pandas.read_csv(clean, dtype=dict.fromkeys(texts, str), low_memory=False)
+    for name in (name for name in numbers if name in table and table[name].dtype.kind == "O"):
+        cells = table[name].dropna()
+        if len(odd := cells[pandas.to_numeric(cells, errors="coerce").isna()]):
+            raise ValueError(
+                f"Column {name!r} of {os.fspath(path)!r} must hold numbers, but row {odd.index[0]} has "
+                f"{odd.iloc[0]!r}. Mend that cell, or leave it empty."
+            )
+    return table

@@ -185,12 +185,8 @@ class _Search:
             hits, count = hits + int(outputs[:, 0].sum()), count + more
             if (measured := self._measured(rule, hits, count, risk)).found:
                 return measured
-            if (
-                lower_bound(
-                    round(measured.precision * count / look * _LOOKS[-1]), round(count / look * _LOOKS[-1]) + 1, 0.2
-                )
-                < wanted
-            ):
+            final = math.ceil(count / look * _LOOKS[-1])
+            if lower_bound(round(measured.precision * final), final, 0.2) < wanted:
                 break  # at this rate even the last look would fail
         return None
 

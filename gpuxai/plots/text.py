@@ -58,7 +58,7 @@ def class_name(name: str) -> str:
 def headline(explanation: Explanation, row: int) -> str:
     name = class_name(explanation.target_names[row])
     value = float(explanation.prediction[row])
-    return f"{name}: {value:.4g}" if name == units(explanation) else f"{name}: {units(explanation)} {value:.4g}"
+    return f"{name}: {number(value)}" if name == units(explanation) else f"{name}: {units(explanation)} {number(value)}"
 
 
 def quality(explanation: Explanation, row: int) -> str:
@@ -79,6 +79,9 @@ def caution(explanation: Explanation, row: int) -> str:
         return (
             f"No rule reached a precision of {explanation.rule.wanted:.0%} within the budget. This is the best found."
         )
+    hides = explanation.pixel_values is None and explanation.rule is None and units(explanation) == "probability"
+    if hides and explanation.prediction[row] > 0.5 and 0 < explanation.values[row].abs().sum() < 0.01:
+        return "Hiding barely moves this probability. Try another fill or background, or output='log_odds'."
     if explanation.fidelity is None or explanation.fidelity[row] >= POOR_FIDELITY or not explanation.values[row].any():
         return ""
     share = max(0.0, float(explanation.fidelity[row]))
@@ -123,7 +126,10 @@ def provenance(explanation: Explanation) -> str:
 def ranking(rows: Sequence[tuple[str, float, float]], notes: Sequence[str] | None = None) -> str:
     """Names, values and 95% margins, as indented lines."""
     names = [printable(name, 160) for name, _, _ in rows]
-    numbers = [f"{value:+#.3g}" + f" ± {margin:.2g}" * (margin > 0) for _, value, margin in rows]
+    dust = 1e-9 * max((abs(value) for _, value, _ in rows), default=0)  # what the solve leaves of an exact zero
+    numbers = [
+        f"{value * (abs(value) > dust) + 0:+#.3g}" + f" ± {margin:.2g}" * (margin > dust) for _, value, margin in rows
+    ]
     columns = [[cell.ljust(max(map(len, column))) for cell in column] for column in (names, numbers, notes) if column]
     return "\n".join("  ".join(["", *cells]).rstrip() for cells in zip(*columns, strict=True))
 
@@ -133,7 +139,7 @@ def describe(explanation: Explanation, k: int = 5, most_targets: int = 5) -> str
     for row, target in enumerate(explanation.targets[:most_targets]):
         lines.append(headline(explanation, row))
         if explanation.rule is None:
-            lines[-1] += f" (base {float(explanation.base[row]):.4g})"
+            lines[-1] += f" (base {number(float(explanation.base[row]))})"
             top = explanation.top(k, target)
             lines.append(
                 ranking([(feature_label(explanation, f.feature), f.value, Z95 * (f.stderr or 0)) for f in top])
