@@ -4,9 +4,10 @@ import functools
 import itertools
 import statistics
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Any
+from unittest import mock
 
 import captum.attr
 import shap
@@ -97,10 +98,11 @@ def occlusion(setting: Setting) -> Iterator[Table]:
     yield Table("Seconds for occlusion on ResNet-18", [times | {"speed-up": times["captum"] / times["gpuxai"]}])
 
 
-def forward_share(setting: Setting) -> Iterator[Table]:
+def _share_in_model(
+    work: Callable[[], gpuxai.Explanation], setting: Setting
+) -> tuple[gpuxai.Explanation, dict[str, Any]]:
     """The model is timed where the engine calls it, so that the tuned variant is the one that runs."""
-    network, (image,) = _network("resnet50", "test_resnet", setting), _images(setting, 1)
-    explainer, inside, make_runner = gpuxai.ImageExplainer(network, output="softmax"), [0.0], Variant.runner
+    inside, make_runner = [0.0], Variant.runner
 
     def timed_runner(variant: Variant, compile: bool = False) -> Any:
         runner = make_runner(variant, compile)
@@ -112,22 +114,34 @@ def forward_share(setting: Setting) -> Iterator[Table]:
 
         return replace(runner, forward=forward)
 
+    with mock.patch.object(Variant, "runner", timed_runner):
+        start, result = time.perf_counter(), work()
+        spent = time.perf_counter() - start
+    return result, {"model calls": result.n_evals, "seconds": spent, "share in the model": inside[0] / spent}
+
+
+def forward_share(setting: Setting) -> Iterator[Table]:
+    network, (image,) = _network("resnet50", "test_resnet", setting), _images(setting, 1)
+    explainer = gpuxai.ImageExplainer(network, output="softmax")
     rows, budget = [], None if setting.device.type == "cuda" else 200
     explainer.explain(image, "partition", budget=8)
-    Variant.runner = timed_runner  # type: ignore[method-assign, assignment]
-    try:
-        for method in ("shap", "lime", "banzhaf", "partition", "occlusion", "rise"):
-            inside[0], start = 0.0, time.perf_counter()
-            calls = explainer.explain(
-                image, method, budget=None if method in ("partition", "occlusion") else budget
-            ).n_evals
-            spent = time.perf_counter() - start
-            rows.append(
-                {"method": method, "model calls": calls, "seconds": spent, "share in the model": inside[0] / spent}
-            )
-    finally:
-        Variant.runner = make_runner  # type: ignore[method-assign]
+    for method in ("shap", "lime", "banzhaf", "partition", "occlusion", "rise"):
+        own = None if method in ("partition", "occlusion") else budget
+        work = functools.partial(explainer.explain, image, method, budget=own)
+        rows.append({"method": method} | _share_in_model(work, setting)[1])
     yield Table("The share of a ResNet-50 explanation that is forward passes", rows)
+
+
+def anchors(setting: Setting) -> Iterator[Table]:
+    explainer = gpuxai.ImageExplainer(_network("resnet18", "test_resnet", setting), output="softmax")
+    rows = []
+    for name in ("chelsea.png", "coffee.png"):
+        image = subjects.preprocess(subjects.photo(name), 32 if setting.small else 224)
+        result, row = _share_in_model(functools.partial(explainer.explain, image, "anchors"), setting)
+        assert result.rule is not None
+        rule = {"regions": len(result.rule.features), "precision": result.rule.precision, "found": result.rule.found}
+        rows.append({"photo": name} | rule | row)
+    yield Table("Anchors on ResNet-18", rows)
 
 
 def drop(setting: Setting) -> Iterator[Table]:

@@ -63,3 +63,8 @@ def tuned(network: nn.Module, image: Tensor, precision: str) -> Network:
     variant = model.variant(image.device, tuning, finder.folds())
     layout = torch.channels_last if variant.format.channels_last else torch.contiguous_format
     return lambda batch: variant.function(batch.to(variant.format.dtype, memory_format=layout))
+
+
+def pair() -> tuple[nn.Module, Callable[[Image.Image], Tensor]]:
+    """A factory for the commands."""
+    return small_cnn(), lambda picture: preprocess(picture, 224)
