@@ -113,7 +113,7 @@ def _table_rows(n_columns: int, n_items: int, device: torch.device) -> Iterator[
     rows, background = table[-n_items:], table[: 100 if n_columns < 100 else 10]
     few, kernel = rows[:20], shap.KernelExplainer(lambda x: model.predict_proba(x)[:, 1], background)
     tabular = LimeTabularExplainer(table, feature_selection="none", random_state=0)
-    peers = {
+    peers: Work = {
         "shap": lambda: kernel.shap_values(few, l1_reg=False, silent=True),
         "lime": lambda: [
             [v for _, v in sorted(tabular.explain_instance(row, model.predict_proba).local_exp[1])] for row in few

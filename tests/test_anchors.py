@@ -3,6 +3,7 @@ import pytest
 import torch
 from scipy.stats import binom
 from sklearn.ensemble import RandomForestClassifier
+from sklearn.tree import DecisionTreeClassifier, DecisionTreeRegressor
 
 import gpuxai
 from gpuxai import Anchors, ImageExplainer, TabularExplainer, TextExplainer, explain_game
@@ -61,14 +62,16 @@ def test_the_rule_reads_as_conditions_and_is_saved(tmp_path):
     explainer = TabularExplainer(lambda rows: (rows.town == "Köln") & (rows.age > 30), table)
     result = explainer.explain({"same": 1, "age": 66, "town": "Köln", "owner": True}, "anchors")
     assert set(result.rule.features) == {1, 2}
-    assert "IF town = Köln and age > 55 THEN output > 0.5" in repr(result)
+    assert "IF town = Köln and age > 55 THEN output = 1" in repr(result)
     result.save(tmp_path / "rule")
     assert gpuxai.load(tmp_path / "rule").rule == result.rule
     assert "THEN" in result.plot(path=tmp_path / "rule.png").subfigs[0].get_supxlabel()
 
 
 def test_text_images_and_regressors(image):
-    assert set(TextExplainer(sentiment).explain("a very good film", "anchors").rule.conditions) == {"good"}
+    assert set(TextExplainer(sentiment, output="sigmoid").explain("a very good film", "anchors").rule.conditions) == {
+        "good"
+    }
     image[:, :8, :8] = 5
 
     def model(batch):
@@ -94,3 +97,14 @@ def test_only_the_models_own_decision_has_a_rule():
         explainer.explain([9, 0, 0], "anchors", target=1)
     with pytest.raises(ValueError, match="below 1"):
         Anchors(precision=1)
+
+
+def test_labels_regressors_and_independent_probabilities():
+    rows = data(200, 2)
+    labels = np.digitize(rows[:, 0], np.quantile(rows[:, 0], [0.25, 0.75]))
+    rule = TabularExplainer(DecisionTreeClassifier().fit(rows, labels).predict, rows).explain([2, 0], "anchors").rule
+    assert (rule.features, rule.outcome, rule.found) == ((0,), "output = 2", True)
+    with pytest.raises(ValueError, match="margin"):
+        TabularExplainer(DecisionTreeRegressor().fit(rows, labels), rows).explain([2, 0], "anchors")
+    both = TabularExplainer(lambda x: 1 / (1 + np.exp(-x)), rows).explain([-1.5, -2], "anchors")
+    assert (both.rule.features, both.rule.outcome) == ((0,), "class 0 <= 0.5")

@@ -120,3 +120,11 @@ def test_texts_come_from_a_folder_lines_or_a_column(tmp_path):
     run = gpuxai.open_run(tmp_path / "texts.out")
     assert "not UTF-8" in run.failures["c.txt"]
     assert '["good",[214,96,77],false]' in run.report().read_text("utf-8")
+
+
+def test_another_model_is_told_by_the_runs_own_texts(tmp_path):
+    gpuxai.run(gpuxai.TextExplainer(lambda texts: [text.count("gut") for text in texts]), ["sehr gut"], tmp_path)
+    with pytest.raises(ValueError, match="other scores for '0'"):
+        gpuxai.run(
+            gpuxai.TextExplainer(lambda texts: [-text.count("gut") for text in texts]), ["sehr gut", "gut"], tmp_path
+        )

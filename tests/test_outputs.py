@@ -122,3 +122,11 @@ def test_logits_that_only_looked_like_probabilities_are_not_passed_in_silence():
         ImageExplainer(model, segments="grid", n_segments=16, fill=0.0, output="probability").explain(
             torch.ones(1, 8, 8)
         )
+
+
+def test_logits_that_happen_to_lie_from_0_to_1_still_get_their_softmax(image):
+    head = torch.nn.Linear(768, 2)
+    head.bias.data, head.weight.data = torch.tensor([0.3, 0.7]), head.weight.data / 100
+    model = torch.nn.Sequential(torch.nn.Flatten(), head)
+    result = ImageExplainer(model, segments="grid", n_segments=4, output="probability").explain(image)
+    assert result.prediction.item() == pytest.approx(model(image[None]).softmax(1).max().item())

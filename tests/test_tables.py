@@ -6,9 +6,16 @@ import pytest
 import shap
 import torch
 from lime.lime_tabular import LimeTabularExplainer
-from sklearn.ensemble import GradientBoostingClassifier, RandomForestClassifier, RandomForestRegressor
+from sklearn.ensemble import (
+    GradientBoostingClassifier,
+    HistGradientBoostingRegressor,
+    IsolationForest,
+    RandomForestClassifier,
+    RandomForestRegressor,
+)
 from sklearn.linear_model import LogisticRegression
 from sklearn.svm import LinearSVC
+from sklearn.tree import DecisionTreeRegressor
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
@@ -292,3 +299,30 @@ def test_numbers_as_labels_are_never_taken_for_indices(kind):
         explainer.explain(rows[0], target=1)
     with pytest.raises(TypeError, match="predict_proba"):
         TabularExplainer(kind().fit(rows, ["a", "b"]).predict, rows).explain([1])
+
+
+def test_tree_shap_is_checked_against_the_model():
+    rows = data(100, 3)
+    counts = HistGradientBoostingRegressor(loss="poisson", max_iter=5).fit(rows, np.exp(rows[:, 0]))
+    result = TabularExplainer(counts, rows).explain(rows[0], "tree")
+    assert (result.output, result.prediction.exp().item()) == ("log output", pytest.approx(counts.predict(rows[:1])[0]))
+    with pytest.raises(ValueError, match="do not add up"):
+        TabularExplainer(IsolationForest(n_estimators=3).fit(rows), rows).explain(rows[0], "tree")
+    huge = DecisionTreeRegressor().fit(data(17_000, 3), data(17_000, 1, 1))
+    with pytest.raises(ValueError, match="32,767 nodes"):
+        TabularExplainer(huge, rows).explain(rows[0], "tree")
+
+
+def test_tuples_of_a_frame_are_aligned_and_integer_objects_stay_integers():
+    table = pd.DataFrame({"a": pd.Series([1, 20], dtype=object), "b": [0.5, 1.5]})
+    explainer = TabularExplainer(lambda rows: rows.a.astype(str).str.len() + rows.b, table)
+    for rows in (table[["b", "a"]].itertuples(), table.iterrows()):
+        assert [one.prediction.item() for one in explainer.explain_many(rows)] == [1.5, 3.5]
+
+
+def test_lime_sees_an_outlier_and_prints_true_conditions():
+    background = data(200, 2) / 1000 + 48.85
+    result = TabularExplainer(lambda x: x[:, 0] > 60, background, feature_names="ab").explain([99, 48.8501], "lime")
+    assert result.values[0].tolist() == pytest.approx([1, 0], abs=1e-4)
+    assert result.labels[0] == "a = 99"
+    assert eval(result.labels[1], {"b": 48.8501})

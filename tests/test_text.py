@@ -184,3 +184,28 @@ def test_distilbert():
     explainer = TextExplainer.from_pretrained("distilbert/distilbert-base-uncased-finetuned-sst-2-english")
     result = explainer.explain("The film was dreadful.")
     assert (result.target_names, result.output, result.top(1)[0].name) == (("NEGATIVE",), "probability", "dreadful")
+
+
+def test_a_mask_token_joins_no_word():
+    assert set(seen_by_model("good.", fill="mask", mask_token="X")[1]) == {"good.", "good X", "X.", "X X"}
+
+
+def test_a_function_of_the_output_never_reads_padding(bert):
+    def last(returned):
+        return returned.last_hidden_state[:, -1, 0]
+
+    results = [TextExplainer(bert[0].bert, bert[1], output=last, batch_size=n).explain("not bad film") for n in (1, 8)]
+    torch.testing.assert_close(results[0].values, results[1].values)
+    assert results[0].output == "last"
+
+
+@pytest.mark.parametrize("function", [None, "sigmoid", "none"])
+def test_a_pipeline_is_explained_as_it_scores(bert, function):
+    pipeline = transformers.pipeline(
+        "text-classification", bert[0].eval(), tokenizer=bert[1], function_to_apply=function
+    )
+    result, (scored,) = TextExplainer(pipeline).explain("not bad"), pipeline("not bad")
+    assert (result.target_names[0], result.prediction.item()) == (
+        scored["label"],
+        pytest.approx(scored["score"], abs=1e-5),
+    )

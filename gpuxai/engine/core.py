@@ -10,9 +10,10 @@ from torch import Tensor, nn
 
 from gpuxai.engine import probe
 from gpuxai.engine.batches import Batcher, Job
+from gpuxai.engine.decisions import decide
 from gpuxai.engine.folding import FoldFinder
 from gpuxai.engine.model import Model, Tuning, Variant
-from gpuxai.engine.outputs import Readout, Target, column_names, resolve_targets
+from gpuxai.engine.outputs import Readout, Target, column_names, last_linear, resolve_targets
 from gpuxai.engine.probe import ProbedGame
 from gpuxai.engine.replica import can_replicate
 from gpuxai.engine.table import Table, check_finite
@@ -61,8 +62,11 @@ class Engine:
         module = self._model.function
         foldable = self._given.function is module and isinstance(module, nn.Module) and can_replicate(module)
         finder = FoldFinder(cast(nn.Module, module)) if foldable else None
+        in_doubt = (
+            foldable and not self._model.gives_logits and self._model.output in ("probability", "sigmoid", "log_odds")
+        )
         try:
-            with finder or nullcontext():
+            with finder or nullcontext(), last_linear(self._model.module if in_doubt else None) as linear:
                 probed = self._scores(maskers, [torch.cat([rows, rows[:1]]) for rows in masks])
         except RuntimeError as error:
             remedy = ", and preprocess= if it wants another size, scaling or number of channels"
@@ -72,6 +76,10 @@ class Engine:
             )
             raise
         self._folds = finder.folds() if finder else {}
+        # Rows may have run in another order, so any of the last input's will do.
+        gives_logits = self._model.gives_logits or any(
+            row.shape == probed[-1].shape[1:] and bool((probed[-1] == row).all(1).any()) for row in linear
+        )
         repeats = [scores[-1:] for scores in probed]
         # Where the model's mode is unknown, ask again in other company, which shows up a batch norm in training.
         if getattr(self._model.module, "training", True):
@@ -85,7 +93,7 @@ class Engine:
             on_host = scores[:-1].cpu()
             probe.check_repeats(on_host, list(repeated.cpu()), self._device.type == "cuda")
             targets = resolve_targets(entry.target, on_host[0].double(), names)
-            game = _game(entry.masker, rows, scores[:-1], on_host, output, targets, names, self._model.gives_logits)
+            game = _game(entry.masker, rows, scores[:-1], on_host, output, targets, names, gives_logits)
             game.n_evals += len(repeated)
             game.exact = entry.budget >= 1 << entry.masker.n_features
             game.tunable = entry.budget >= probe.LEAST_TUNED_BUDGET or self._model.precision not in ("auto", "full")
@@ -148,6 +156,9 @@ class Engine:
                     return work(exposed).detach()
             except (RuntimeError, MemoryError) as error:
                 self._batcher.halve(self._batcher.size, error)
+
+    def decision(self, game: ProbedGame, margin: float | None) -> tuple[Readout, str]:
+        return decide(game, margin, self._model.estimator)
 
     def tables(self, games: Sequence[ProbedGame], tolerance: float | None, with_base: bool) -> Iterator[Table]:
         """Seat each game at the fastest variant of the model that its own probe allows.

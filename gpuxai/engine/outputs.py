@@ -4,13 +4,14 @@ import difflib
 import math
 import operator
 import warnings
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 Output = str | Callable[[Any], Any]
 Target = int | str | Sequence[int | str] | Tensor | None
@@ -98,6 +99,21 @@ def column_names(class_names: Sequence[str] | None, n_columns: int) -> Sequence[
     return class_names
 
 
+@contextmanager
+def last_linear(module: nn.Module | None) -> Iterator[list[Tensor]]:
+    """Holds the last row that any linear layer gave. Scores that equal it are logits, whatever their range."""
+    held: list[Tensor] = []
+
+    def hold(layer: nn.Module, inputs: Any, output: Tensor) -> None:
+        held[:] = [output[-1].clone()] if output.ndim == 2 and output.numel() else []
+
+    with ExitStack() as hooks:
+        for layer in () if module is None else module.modules():
+            if isinstance(layer, nn.Linear):
+                hooks.enter_context(layer.register_forward_hook(hold))
+        yield held
+
+
 @dataclass(frozen=True)
 class Readout:
     """One explanation's map from scores `[B, C]` to its targets' outputs `[B, T]`, in float64."""
@@ -120,6 +136,8 @@ class Readout:
 
     def __call__(self, scores: Tensor) -> Tensor:
         if self.output in ("probability", "softmax") and not self.from_probabilities and scores.shape[1] > 1:
+            if scores.shape[1] < 16:  # a CPU vectorises along rows, and these are too short
+                return scores.T.softmax(0, torch.float64).index_select(0, self.targets).T
             return scores.softmax(1, torch.float64).index_select(1, self.targets)
         chosen = scores.index_select(1, self.targets).double()
         if self.output == "raw":

@@ -189,7 +189,7 @@ class Explainer(ABC):
             "precision": self._model.precision,
             "class_names": self.class_names and hashlib.sha256(json.dumps(self.class_names).encode()).hexdigest()[:16],
             "weights": self._model.digest(),
-            "scores": game.probe_scores[0, :256].tolist(),
+            "scores": game.probe_scores[0, :256].tolist() + game.ends[1].tolist() * (game.masker.n_backgrounds > 1),
         }
 
     def _explain_stream(

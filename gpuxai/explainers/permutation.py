@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -10,8 +10,7 @@ import torch
 from torch import Tensor
 
 from gpuxai.checks import one_of, whole_number
-from gpuxai.engine.core import Engine
-from gpuxai.engine.outputs import Readout
+from gpuxai.engine.core import Engine, Entry
 from gpuxai.engine.table import check_finite
 from gpuxai.explainers.progress import progress_bar
 from gpuxai.explainers.table import TabularExplainer
@@ -99,16 +98,16 @@ def permutation_importance(
     ):
         engine = Engine(model, shuffler, advance)
         masker = next(filter(engine.accepts, explainer._alternatives(shuffler)[:-1]), shuffler)
+        (game,) = engine.open([Entry(masker, None, 2)], None)
         (whole,) = engine.scores(masker, [masks[-1].expand(n_rows, -1)], [torch.arange(n_rows)])
-        output = "raw" if callable(model.output) else model.output
-        readout = Readout.choose(output, torch.arange(whole.shape[1], device=whole.device), whole, model.gives_logits)
+        readout = replace(game.readout, targets=torch.arange(whole.shape[1], device=whole.device))
         name, judge = _judge(metric, labels, explainer, whole.shape[1])
         score = judge(check_finite(readout(whole), readout)[None])
         falls = []
         for block in masks[:-1].split(max(1, _ROWS_AT_ONCE // len(donors))):
             shuffled = [mask.expand(len(donors), -1) for mask in block]
             for scores in engine.scores(masker, shuffled, [torch.arange(len(donors))] * len(block)):
-                falls.append(score - judge(check_finite(readout(scores), readout).view(repeats, n_rows, -1)))
+                falls.append(score - judge(check_finite(readout(scores), readout).reshape(repeats, n_rows, -1)))
 
     return Importance(
         names=table.names,

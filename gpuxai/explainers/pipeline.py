@@ -9,7 +9,6 @@ import torch
 from torch import Tensor
 
 from gpuxai.engine.core import Engine
-from gpuxai.engine.decisions import decide
 from gpuxai.engine.outputs import Target
 from gpuxai.engine.probe import ProbedGame
 from gpuxai.explainers.request import Request
@@ -44,7 +43,9 @@ def explain_games(
         found = {id(game): _by_gradients(engine, game, item_of[id(game)], method) for game in games}
     elif isinstance(method, MaskMethod):
         decisions = (
-            {id(game): decide(game, method.margin) for game in games} if isinstance(method, DecisionMethod) else {}
+            {id(game): engine.decision(game, method.margin) for game in games}
+            if isinstance(method, DecisionMethod)
+            else {}
         )
         for game in games:
             game.exact |= bool(decisions)  # a proof for a rounded model is none for this one

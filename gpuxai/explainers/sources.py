@@ -154,6 +154,8 @@ class RowSource(Source):
 
     def _split(self, entry: Any) -> tuple[Any, Any]:
         first = entry[0] if isinstance(entry, tuple | list) and entry else None
+        if type(entry) is tuple and len(entry) == 2 and hasattr(entry[1], "iloc"):  # from iterrows
+            return entry[1], None
         labelled = getattr(first, "ndim", 0) > 0 or isinstance(first, Mapping | tuple | list)
         return super()._split(entry) if labelled else (entry, None)
 

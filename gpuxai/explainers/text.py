@@ -1,13 +1,16 @@
 """Explaining text models."""
 
+import functools
 import os
+from collections.abc import Callable
 from typing import Any, Self
 
 import torch
+from torch import Tensor
 
 from gpuxai.checks import one_of, whole_number
 from gpuxai.engine.model import Model, best_device, predict_function
-from gpuxai.engine.outputs import Output, Target
+from gpuxai.engine.outputs import Output, Target, to_scores
 from gpuxai.explainers.base import ClassNames, Explainer
 from gpuxai.explainers.pipeline import Item
 from gpuxai.explainers.pretrained import class_names_of, load_text_classifier
@@ -19,6 +22,35 @@ from gpuxai.maskers.text import StringMasker, TextMasker
 from gpuxai.maskers.words import SPLITTERS, Split, Splitter, as_features, find_spans
 
 MAX_CHARACTERS = 10_000_000
+
+
+def _pipeline_output(pipeline: Any) -> str:
+    """The output that equals a Hugging Face pipeline's scores."""
+    if type(pipeline).__name__ != "TextClassificationPipeline":
+        raise TypeError(
+            f"A {type(pipeline).__name__} gives no fixed row of scores. Wrap it in a function from a list of strings "
+            "to the scores that you want explained."
+        )
+    config = pipeline.model.config
+    chosen = pipeline._postprocess_params.get("function_to_apply") or getattr(config, "function_to_apply", None)
+    if chosen is None and config.problem_type != "regression":
+        return "sigmoid" if config.problem_type == "multi_label_classification" or config.num_labels == 1 else "softmax"
+    name = str(getattr(chosen, "value", chosen)).lower()
+    return name if name in ("sigmoid", "softmax") else "raw"
+
+
+def _reduced(output: Callable[[Any], Any], returned: Any, n_rows: int) -> Tensor:
+    return to_scores(output(returned), n_rows)
+
+
+class _Applied:
+    """Stands for a function of the model's output that the reader of ids has already applied."""
+
+    def __init__(self, output: Callable[[Any], Any]) -> None:
+        self.__name__ = getattr(output, "__name__", type(output).__name__)
+
+    def __call__(self, scores: Tensor) -> Tensor:
+        return scores
 
 
 class TextExplainer(Explainer):
@@ -55,12 +87,13 @@ class TextExplainer(Explainer):
         compile: bool = False,
     ) -> None:
         given = model
-        if type(model).__name__ == "TextClassificationPipeline":
+        if type(model).__module__.startswith("transformers.pipelines"):
+            output = _pipeline_output(model) if output == "raw" else output
+            max_length = max_length or model._preprocess_params.get("max_length")
             model, tokenizer = model.model, tokenizer or model.tokenizer
-            independent = model.config.problem_type == "multi_label_classification" or model.config.num_labels == 1
-            scaled = output == "raw" and model.config.problem_type != "regression"  # as the pipeline's scores are
-            output = ("sigmoid" if independent else "softmax") if scaled else output
         config = getattr(model, "config", None)
+        if output == "probability" and getattr(config, "problem_type", None) == "multi_label_classification":
+            output = "sigmoid"
         if not callable(features):
             one_of("features", features, SPLITTERS)
         one_of("fill", fill, ("delete", "mask"))
@@ -78,10 +111,14 @@ class TextExplainer(Explainer):
             function, classes = predict_function(model), None
             precision = "full" if precision == "auto" else precision  # a function of strings may hold no tensor at all
         else:
-            self._tokenising = Tokenising(tokenizer, config, self._max_length, mask_token)
-            function = IdReader(model, self._tokenising.keywords)
-            classifies = type(model).__name__.endswith("ForSequenceClassification") and not callable(output)
-            classes = class_names_of(config) if classifies else None
+            self._tokenising = Tokenising(tokenizer, model, self._max_length, mask_token)
+            classifies = type(model).__name__.endswith("ForSequenceClassification")
+            classes = class_names_of(config) if classifies and not callable(output) else None
+            if classifies and getattr(config, "pad_token_id", 0) is None:  # a decoder then refuses any larger batch
+                batch_size = 1
+            reduce = functools.partial(_reduced, output) if callable(output) else None
+            function = IdReader(model, self._tokenising.keywords, reduce)
+            output = _Applied(output) if callable(output) else output
         options: dict[str, Any] = {"device": device, "precision": precision, "batch_size": batch_size}
         running = Model(function, output=output, compile=compile, **options)
         running.gives_logits |= tokenizer is not None and classes is not None

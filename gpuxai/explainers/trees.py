@@ -6,6 +6,7 @@ from typing import Any, cast
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from gpuxai.engine.core import Engine
 from gpuxai.explainers.base import Explainer
@@ -30,10 +31,7 @@ def explain_trees(
     weights = weights if background.weights is None else background.weights.numpy()
     tables = [(float(weights[weights == w].sum()), background.rows.numpy()[weights == w]) for w in np.unique(weights)]
     rows = torch.stack([cast(RowMasker, item.masker).row for item in items]).numpy()
-    values, base, units = method.values(ensemble, rows, tables)
-    wanted = explainer._model.output
-    if wanted not in ("raw", units):
-        raise ValueError(f"These trees add up their {units} output, so output={wanted!r} is not exact. Use 'shap'.")
+    values, base = method.values(ensemble, rows, tables)
     with explainer._model.evaluating(torch.device("cpu")):
         games = explainer._open(Engine(explainer._model, items[0].masker), items)
 
@@ -42,6 +40,7 @@ def explain_trees(
         every: Any = np.concatenate([own, base[:, None]], 1)  # [C, D + 1]
         if len(every) == 1 and game.probe_scores.shape[1] == 2:  # a booster's one margin is the second class's
             every = np.concatenate([-every, every])
+        units = _units(torch.from_numpy(every.sum(1)), game.probe_scores[0].double(), explainer)
         chosen = torch.from_numpy(every[game.targets])
         game.ends = torch.stack([chosen.sum(1), chosen[:, -1]])
         game.predicted = (*game.predicted[:2], float(every[game.predicted[0]].sum()))
@@ -55,3 +54,20 @@ def explain_trees(
         )
         explanations.append(assemble(game, replace(item, played=None), found, request, units))
     return explanations
+
+
+def _units(sums: Tensor, scores: Tensor, explainer: Explainer) -> str:
+    """What the trees add up to, found by matching their sums with the model's own scores on the same row."""
+    own = "probability" if explainer._model.gives_probabilities else "raw"
+    links = {own: sums, "log_odds": sums.sigmoid(), "margin": sums.softmax(0), "log output": sums.exp()}
+    slack = 1e-4 * float(scores.abs().max()) + 1e-5
+    units = next(
+        (name for name, one in links.items() if one.shape == scores.shape and (one - scores).abs().max() < slack), None
+    )
+    if units is None:
+        raise ValueError("The trees do not add up to this model's output, so method='tree' would be wrong. Use 'shap'.")
+    if explainer._model.output not in ("raw", units):
+        raise ValueError(
+            f"These trees add up their {units}, so output={explainer._model.output!r} is not exact. Use 'shap'."
+        )
+    return units

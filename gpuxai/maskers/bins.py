@@ -1,5 +1,6 @@
 """LIME's view of a row: each feature lies in the row's own bin, or in another, at a value drawn from the data."""
 
+import bisect
 import functools
 import math
 from collections.abc import Callable, Collection, Sequence
@@ -8,7 +9,6 @@ from typing import Any
 
 import numpy as np
 import torch
-from scipy.special import ndtr, ndtri
 from torch import Tensor
 
 from gpuxai.game import Bins, Format, Rows
@@ -34,12 +34,15 @@ class Binning:
             chosen = weights.cumsum(0).numpy().searchsorted((np.arange(size) + 0.5) / size).clip(max=len(data) - 1)
         self.size, self.chosen = len(chosen), torch.from_numpy(chosen)  # each row as often as its weight says
         self._pool = np.empty((data.shape[1], self.size))
+        self._near: dict[int, tuple[float, float]] = {}  # past these, no value in the data could stand for the row's
         self.edges: list[Any] = []  # by column; None where each value is a bin
         for place, column in enumerate(background.schema.columns):
             values = data[:, place] if weights is None else data[chosen, place]
             values = values[np.isfinite(values)]
             binned = column.levels is None and place not in categorical and len(np.unique(values)) > 2
             self.edges.append(bin_edges(values, n_bins) if binned else None)
+            if binned:
+                self._near[place] = values.min() - np.ptp(values) / 2, values.max() + np.ptp(values) / 2
         self._ranges: list[dict[tuple[Any, ...], tuple[int, int]]] = []  # by feature: each bin's start and count
         for columns in background.members:
             values = data[:, columns][chosen]
@@ -61,9 +64,15 @@ class Binning:
         edges = self.edges[column]
         return np.where(np.isnan(values), np.finfo(float).max, values if edges is None else edges.searchsorted(values))
 
+    def _is_far(self, column: int, value: float) -> bool:
+        low, high = self._near.get(column, (-math.inf, math.inf))
+        return value < low or value > high
+
     def _code(self, column: int, value: float) -> float:
         edges = self.edges[column]
-        return np.finfo(float).max if math.isnan(value) else value if edges is None else edges.searchsorted(value)
+        if math.isnan(value):
+            return float(np.finfo(float).max)
+        return -1 if self._is_far(column, value) else value if edges is None else bisect.bisect_left(edges, value)
 
     def ranges(self, row: Tensor) -> Tensor:
         """The start and count, in the pool, of each feature's bin, `[D, 2]`."""
@@ -82,15 +91,19 @@ class Binning:
     def condition(self, place: int, column: Column, value: float) -> str:
         """What it means for a column to lie in this value's bin."""
         edges = self.edges[place]
-        if edges is None or math.isnan(value):
+        if edges is None or math.isnan(value) or self._is_far(place, value):
             return stated(str(column.name), column.show(value))
-        above = int(edges.searchsorted(value))
+        above = bisect.bisect_left(edges, value)
         low, high = edges[max(above - 1, 0)], edges[min(above, len(edges) - 1)]
         if column.dtype.kind in "iu":
             low, high = math.floor(low), math.floor(high)
+        # Enough digits that the condition, as printed, is true of the value.
+        digits = next(
+            (n for n in range(4, 17) if all((value > e) == (value > float(number(e, n))) for e in (low, high))), 17
+        )
         if above == len(edges):
-            return f"{column.name} > {number(low)}"
-        return f"{number(low)} < " * (above > 0) + f"{column.name} <= {number(high)}"
+            return f"{column.name} > {number(low, digits)}"
+        return f"{number(low, digits)} < " * (above > 0) + f"{column.name} <= {number(high, digits)}"
 
     def placed(self, device: torch.device, dtype: torch.dtype) -> Tensor:
         if (device, dtype) not in self._placed:
@@ -113,8 +126,9 @@ def _smooth(values: Any, edges: Any) -> None:
     for part, low, high in zip(np.split(values, values.searchsorted(edges, "right")), limits, limits[1:], strict=False):
         if len(part) and part[0] < part[-1]:
             mean, spread = part.mean(), part.std()
-            first, last = ndtr((low - mean) / spread), ndtr((high - mean) / spread)
-            part[:] = mean + spread * ndtri(first + (last - first) * (np.arange(len(part)) + 0.5) / len(part))
+            first, last = ((1 + math.erf((limit - mean) / spread / math.sqrt(2))) / 2 for limit in (low, high))
+            shares = torch.from_numpy(first + (last - first) * (np.arange(len(part)) + 0.5) / len(part))
+            part[:] = mean + spread * torch.special.ndtri(shares).numpy()
 
 
 @dataclass(frozen=True)

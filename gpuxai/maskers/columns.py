@@ -1,5 +1,6 @@
 """A table's columns as one matrix of numbers, and back again with their own names and types."""
 
+import functools
 import sys
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -31,15 +32,17 @@ class Column:
     dtype: Any
     levels: Any = None  # an array of `dtype`
     places: Mapping[Any, int] = field(default_factory=dict)
+    whole: bool = False  # its objects are integers
 
     @staticmethod
     def of(name: Hashable, values: Any) -> tuple["Column", Any]:
         """The column of a NumPy or pandas array, and its numbers."""
+        values = np.asarray(values) if str(values.dtype).startswith("Sparse") else values
         dtype = values.dtype
         if dtype.kind == "O" and isinstance(dtype, np.dtype):  # objects may be numbers all the same
             cells = [plain(value) for value in values]
             if all(cell is None or (isinstance(cell, Real) and not isinstance(cell, bool)) for cell in cells):
-                return Column(name, dtype), np.array(cells, float)
+                return Column(name, dtype, whole=not any(type(cell) is float for cell in cells)), np.array(cells, float)
         if dtype.kind in "fiub":
             native = isinstance(dtype, np.dtype)
             numbers = values.astype(float) if native else values.to_numpy(float, na_value=np.nan)
@@ -90,6 +93,8 @@ class Column:
     def decode(self, numbers: Any) -> Any:
         if self.levels is not None:
             return self.levels.take(numbers.astype(np.intp))
+        if self.whole:
+            return np.where(numbers % 1 == 0, np.nan_to_num(numbers).astype(np.int64), numbers.astype(object))
         if isinstance(self.dtype, np.dtype):
             return numbers.astype(self.dtype)
         return sys.modules["pandas"].array(numbers, dtype="Float64").astype(self.dtype)
@@ -149,6 +154,8 @@ class Schema:
             if len(row) != 1:
                 raise ValueError(f"explain takes one row, and this table has {len(row):,}. Use explain_many.")
             row = next(records(row))
+        if self.named and {column.name for column in self.columns} <= set(getattr(row, "_fields", ())):
+            row = row._asdict()
         if hasattr(row, "keys") and self.named:
             if missing := [column.name for column in self.columns if column.name not in row]:
                 raise ValueError(f"The row lacks the columns {missing[:5]}. Give all those of the background.")
@@ -180,21 +187,25 @@ class Schema:
         """Rows as the model takes them. `dtype` is this schema's, which `matrix` has unless it is None."""
         if self.container == "tensor":
             return matrix
-        numbers = matrix.cpu().numpy()
+        numbers: Any = matrix.cpu().numpy()
         if dtype is None:
             parts = list(map(Column.decode, self.columns, np.ascontiguousarray(numbers.T)))
             if self.container == "array":
                 return np.stack(parts, 1)
-        pandas = sys.modules.get("pandas")
-        if self.container == "array" or pandas is None:
+        if self.container == "array":
             return numbers
-        if dtype is not None:
-            return pandas.DataFrame(numbers, columns=[column.name for column in self.columns], copy=False)
-        # Given a bare array of objects, pandas would guess another type for it.
-        parts = [pandas.Series(part, dtype=object) if part.dtype == object else part for part in parts]
-        return pandas.DataFrame(
-            {column.name: part for column, part in zip(self.columns, parts, strict=True)}, copy=False
-        )
+        pandas = sys.modules["pandas"]
+        if dtype is None:  # given a bare array of objects, pandas would guess another type for it
+            numbers = {
+                i: pandas.Series(part, dtype=object) if part.dtype == object else part for i, part in enumerate(parts)
+            }
+        frame = pandas.DataFrame(numbers, copy=False)
+        frame.columns = self._header
+        return frame
+
+    @functools.cached_property
+    def _header(self) -> Any:
+        return sys.modules["pandas"].Index([column.name for column in self.columns])
 
 
 def as_array(values: Any) -> Any:

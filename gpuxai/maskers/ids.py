@@ -15,18 +15,30 @@ _TOKENS_PER_BATCH = {"cpu": 2048, "cuda": 65_536}
 
 
 class IdReader(nn.Module):
-    """Calls a model on a batch `[B, planes, L]` with each plane under its own keyword."""
+    """Calls a model on a batch `[B, planes, L]` with each plane under its own keyword.
 
-    def __init__(self, model: Callable[..., Any], keywords: Sequence[str]) -> None:
+    `reduce` takes what the model returns and the number of rows. It cannot tell padding from text, and may read the
+    last place, so with it each length is run apart.
+    """
+
+    def __init__(
+        self, model: Callable[..., Any], keywords: Sequence[str], reduce: Callable[[Any, int], Tensor] | None
+    ) -> None:
         super().__init__()
-        self.model, self.keywords = model, tuple(keywords)
+        self.model, self.keywords, self.reduce = model, tuple(keywords), reduce
         self.training = not isinstance(model, nn.Module)  # a function hides its mode, which is then probed
 
     def train(self, mode: bool = True) -> "IdReader":
         return super().train(mode) if isinstance(self.model, nn.Module) else self
 
-    def forward(self, batch: Tensor) -> Any:
+    def _call(self, batch: Tensor) -> Any:
         return self.model(**{keyword: batch[:, plane].contiguous() for plane, keyword in enumerate(self.keywords)})
+
+    def forward(self, batch: Tensor) -> Any:
+        if self.reduce is None:
+            return self._call(batch)
+        runs = batch.split(batch[:, 1].sum(1).unique_consecutive(return_counts=True)[1].tolist())
+        return torch.cat([self.reduce(self._call(rows[:, :, rows[0, 1] > 0]), len(rows)) for rows in runs])
 
 
 @dataclass(frozen=True)
@@ -87,16 +99,17 @@ class IdMasker(TextMasker):
 class Tokenising:
     """A Hugging Face tokenizer, set to cut a text to what its model reads."""
 
-    def __init__(self, tokenizer: Any, config: Any, max_length: int | None, mask_token: str | None) -> None:
+    def __init__(self, tokenizer: Any, model: Any, max_length: int | None, mask_token: str | None) -> None:
         if not getattr(tokenizer, "is_fast", False):
             raise TypeError(
                 "The tokenizer must be one of Hugging Face's fast ones, which give each token's offsets. With any "
                 "other, give a function from a list of strings to scores as the model, and no tokenizer."
             )
-        self._tokenizer = tokenizer
+        self._tokenizer, config = tokenizer, getattr(model, "config", None)
         positions = getattr(config, "max_position_embeddings", None) or 0
-        if "roberta" in getattr(config, "model_type", ""):  # its positions start after the padding's
-            positions -= 2
+        for name, part in model.named_modules() if isinstance(model, nn.Module) else ():
+            if name.endswith("position_embeddings") and getattr(part, "padding_idx", None) is not None:
+                positions -= part.padding_idx + 1  # as in RoBERTa, positions start after the padding's
         self.max_length = min(n for n in (max_length or 0, tokenizer.model_max_length, positions, 1 << 30) if n > 0)
         self.keywords = ["input_ids", "attention_mask"]
         if "token_type_ids" in tokenizer.model_input_names and getattr(config, "model_type", "") == "xlnet":

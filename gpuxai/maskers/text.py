@@ -79,11 +79,16 @@ class StringMasker(TextMasker):
         forms, end = [], 0
         for start, stop, _ in self.split.spans:
             gap, piece, end = self.text[end:start], self.text[start:stop], stop
-            if self.stand_in is not None or not self.tidy or gap not in ("", " "):
-                forms.append([gap + (self.stand_in or ""), *[gap + piece] * 3])
+            if self.stand_in is not None:
+                spaced = self.tidy and joins_a_word(self.stand_in)  # or it would become part of the word beside it
+                before = " " * (spaced and not gap and start > 0)
+                after = " " * (spaced and stop < len(self.text) and joins_a_word(self.text[stop]))
+                forms.append([gap + before + self.stand_in + after, *[gap + piece] * 3])
+            elif not self.tidy or gap not in ("", " "):
+                forms.append([gap, *[gap + piece] * 3])
             else:
-                spaced = " " + piece if gap or joins_a_word(piece) else piece
-                forms.append(["", gap + piece, spaced, piece if forms else gap + piece])
+                apart = " " + piece if gap or joins_a_word(piece) else piece
+                forms.append(["", gap + piece, apart, piece if forms else gap + piece])
         return np.array(forms, object).T
 
     def renderer(self, format: Format) -> Callable[[Rows], list[str]]:

@@ -29,9 +29,9 @@ def method_name(explanation: Explanation) -> str:
     return _METHODS.get(explanation.record.method, explanation.record.method.replace("_", " ").capitalize())
 
 
-def number(value: float) -> str:
-    """To four digits, or to the last whole one."""
-    return f"{value:.0f}" if 1000 <= abs(value) < 1e15 else f"{value:.4g}"
+def number(value: float, digits: int = 4) -> str:
+    """To so many digits, or to the last whole one."""
+    return f"{value:.0f}" if 10 ** (digits - 1) <= abs(value) < 1e15 else f"{value:.{digits}g}"
 
 
 def stated(name: str, value: object) -> str:
@@ -79,6 +79,8 @@ def caution(explanation: Explanation, row: int) -> str:
         return (
             f"No rule reached a precision of {explanation.rule.wanted:.0%} within the budget. This is the best found."
         )
+    if explanation.rule is not None and not explanation.rule.features:
+        return "This holds whatever is hidden. If the model is a regressor, pass Anchors(margin=...)."
     hides = explanation.pixel_values is None and explanation.rule is None and units(explanation) == "probability"
     if hides and explanation.prediction[row] > 0.5 and 0 < explanation.values[row].abs().sum() < 0.01:
         return "Hiding barely moves this probability. Try another fill or background, or output='log_odds'."

@@ -62,8 +62,9 @@ def inputs_for(explainer: Explainer, given: Any, column: str | None = None) -> I
     if isinstance(explainer, TabularExplainer):
         columns = explainer._background.schema.columns
         if path is not None:
-            texts = [one.name for one in columns if one.holds_text]
-            given = documents.read_table(path, texts, [one.name for one in columns if one.levels is None])
+            texts = [str(one.name) for one in columns if one.holds_text]
+            given = documents.read_table(path, texts, [str(one.name) for one in columns if one.levels is None])
+            given = given.rename(columns={str(one.name): one.name for one in columns})
         names = [one.name for one in columns] if explainer._background.schema.named or not is_frame(given) else given
         return Listed(list(records(given) if is_frame(given) else given), "row", list(names))
     if not isinstance(explainer, TextExplainer):

@@ -5,18 +5,20 @@ import os
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack, closing
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import torch
 
+from gpuxai import storage
 from gpuxai.checks import one_line, whole_number
 from gpuxai.engine.outputs import Target
 from gpuxai.explainers.base import Explainer
 from gpuxai.explainers.progress import progress_bar
 from gpuxai.explainers.request import Request
 from gpuxai.explanation import Explanation
-from gpuxai.game import Method
+from gpuxai.game import MaskMethod, Method
 from gpuxai.runs.inputs import Inputs, inputs_for
 from gpuxai.runs.reader import Run
 from gpuxai.runs.settings import describe, differences
@@ -62,7 +64,10 @@ def run(
         def plan() -> tuple[list[str], int]:
             names = inputs.names()
             held.enter_context(store.locked())
-            return _plan(inputs, names, store, settings, redo_changed)
+            pending, n_done = _plan(inputs, names, store, settings, redo_changed)
+            if settings["weights"] is None:
+                _check_model(explainer, request, inputs, sorted(set(names) - set(pending)), store)
+            return pending, n_done
 
         pending, n_done = team.gather(lambda: ([], 0) if team.rank else plan())[0]
         team.gather(lambda: _check_settings(store, settings))
@@ -85,6 +90,26 @@ def _check_settings(store: Store, settings: dict[str, Any]) -> None:
             f"{str(store.folder)!r} holds a run made otherwise: {'; '.join(changes)}. "
             "Resume it with the same model and options, or use another folder."
         )
+
+
+def _check_model(explainer: Explainer, request: Request, inputs: Inputs, done: Sequence[str], store: Store) -> None:
+    """A function shows no weights, and one test input may not tell two apart. So ask it again about real ones."""
+    for name in done[:: len(done) // 8 + 1] if isinstance(request.method, MaskMethod) else ():
+        stored = storage.read(store.path(name), pictures=False)
+        item = replace(
+            explainer._prepare(
+                inputs.fetch(name), stored.target_names if explainer._model.classes else stored.targets, request
+            ),
+            budget=2,
+        )
+        (now,) = explainer._play([item], [torch.ones((1, item.masker.n_features), dtype=torch.bool)])
+        if not torch.allclose(
+            now[0], stored.prediction.double(), rtol=0.01, atol=0.01 * float(stored.values.abs().sum())
+        ):
+            raise ValueError(
+                f"{str(store.folder)!r} holds a run made otherwise: the model gives other scores for {name!r}. "
+                "Resume it with the same model and options, or use another folder."
+            )
 
 
 def _plan(
