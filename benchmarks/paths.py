@@ -23,7 +23,7 @@ import gpuxai
 from benchmarks import subjects, texts
 from benchmarks.harness import Setting, Table, race, seconds
 from benchmarks.peers import PEERS, Task
-from benchmarks.speed import BARE, PLAIN, bare_forward
+from benchmarks.speed import BARE, bare_forward
 from gpuxai.game import default_batch_size
 from gpuxai.maskers.segments import segment
 
@@ -60,8 +60,7 @@ def _image_row(case: str, device: torch.device, side: int, n_features: int, n_ta
         explainer.explain, image, target=list(range(n_targets)), budget=budget, segments=segments
     )
     ours: Work = {
-        "plain": lambda: explain(PLAIN),
-        "surrogate": lambda: explain(),
+        "gpuxai": explain,
         BARE: functools.partial(bare_forward, net, image.expand(min(size, budget), -1, -1, -1).contiguous(), budget),
     }
     # Each peer explains one target here. shap and lime would add a solve for each other one, and captum a whole run.

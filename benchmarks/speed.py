@@ -19,6 +19,7 @@ from gpuxai.maskers.palette import Palette
 from gpuxai.maskers.segments import segment
 
 PLAIN = gpuxai.Shap(estimator="regression")
+SURROGATE = gpuxai.Shap(estimator="surrogate")
 BARE = "bare forward passes"
 
 
@@ -78,7 +79,7 @@ def _compare(name: str, network: nn.Module, size: Size, setting: Setting, extras
     }
     notes = {"masks": size.budget, "precision": precision, "gpuxai, first call": first}
     if extras or name == "near-free":
-        contenders["gpuxai, surrogate"] = lambda: explainer.explain(image, budget=size.budget)
+        contenders["gpuxai, surrogate"] = lambda: explainer.explain(image, SURROGATE, budget=size.budget)
     if extras:
         compiled = build(compile=True)
         contenders["gpuxai, compiled"] = lambda: compiled.explain(image, PLAIN, budget=size.budget)

@@ -160,6 +160,10 @@ class Game(Protocol):
         """The outputs' standard deviation over a few masks, `[T]`."""
 
     @property
+    def cheap(self) -> bool:
+        """Whether more calls beat more arithmetic: by the kind of input, or by the size of the model."""
+
+    @property
     def precision_error(self) -> float:
         """The error of fast arithmetic, as a share of the outputs' spread."""
 

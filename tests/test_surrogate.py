@@ -7,7 +7,7 @@ from torch.testing import assert_close
 
 from benchmarks.accuracy.hostile import GAMES, error_over_plain
 from gpuxai import ImageExplainer, Lime, Shap, explain_game
-from gpuxai.estimation import process
+from gpuxai.estimation import process, surrogate
 from tests import oracles
 from tests.oracles import Recorder, classifier_game, relative_squared_error
 
@@ -189,3 +189,14 @@ def test_intervals_hold_where_the_error_is_tiny():
     truth = explainer.explain(image, "lime", budget=4096).values
     runs = [explainer.explain(image, "lime", seed=seed) for seed in range(5)]
     assert torch.cat([(run.values - truth) / run.stderr for run in runs]).square().mean().sqrt() < 1.3
+
+
+@pytest.mark.parametrize(("width", "estimator"), [(2, "regression"), (600, "surrogate")])
+def test_a_tiny_module_is_not_worth_a_surrogate(image, width, estimator, monkeypatch):
+    refine, calls = surrogate.refine, []
+    monkeypatch.setattr("gpuxai.estimation.surrogate.refine", lambda *given: calls.append(1) or refine(*given))
+    model = torch.nn.Sequential(
+        torch.nn.Conv2d(3, width, 3, padding=1), torch.nn.Flatten(), torch.nn.Linear(256 * width, 1)
+    )
+    ImageExplainer(model, segments="grid", n_segments=16).explain(image, budget=64)
+    assert bool(calls) == (estimator == "surrogate")

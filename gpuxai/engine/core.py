@@ -13,10 +13,11 @@ from gpuxai.engine.batches import Batcher, Job
 from gpuxai.engine.decisions import decide
 from gpuxai.engine.folding import FoldFinder
 from gpuxai.engine.model import Model, Tuning, Variant
-from gpuxai.engine.outputs import Readout, Target, column_names, last_linear, resolve_targets
+from gpuxai.engine.outputs import Readout, Target, column_names, resolve_targets
 from gpuxai.engine.probe import ProbedGame
 from gpuxai.engine.replica import can_replicate
 from gpuxai.engine.table import Table, check_finite
+from gpuxai.engine.watching import Watcher
 from gpuxai.game import Exposed, Masker, Rows
 
 
@@ -62,11 +63,8 @@ class Engine:
         module = self._model.function
         foldable = self._given.function is module and isinstance(module, nn.Module) and can_replicate(module)
         finder = FoldFinder(cast(nn.Module, module)) if foldable else None
-        in_doubt = (
-            foldable and not self._model.gives_logits and self._model.output in ("probability", "sigmoid", "log_odds")
-        )
         try:
-            with finder or nullcontext(), last_linear(self._model.module if in_doubt else None) as linear:
+            with finder or nullcontext(), Watcher(self._model.module if foldable else None) as watcher:
                 probed = self._scores(maskers, [torch.cat([rows, rows[:1]]) for rows in masks])
         except RuntimeError as error:
             remedy = ", and preprocess= if it wants another size, scaling or number of channels"
@@ -76,10 +74,8 @@ class Engine:
             )
             raise
         self._folds = finder.folds() if finder else {}
-        # Rows may have run in another order, so any of the last input's will do.
-        gives_logits = self._model.gives_logits or any(
-            row.shape == probed[-1].shape[1:] and bool((probed[-1] == row).all(1).any()) for row in linear
-        )
+        gives_logits = self._model.gives_logits or watcher.saw_logits(probed[-1])
+        cheap = watcher.is_cheap(sum(map(len, probed)), maskers[0].shape)
         repeats = [scores[-1:] for scores in probed]
         # Where the model's mode is unknown, ask again in other company, which shows up a batch norm in training.
         if getattr(self._model.module, "training", True):
@@ -95,6 +91,7 @@ class Engine:
             targets = resolve_targets(entry.target, on_host[0].double(), names)
             game = _game(entry.masker, rows, scores[:-1], on_host, output, targets, names, gives_logits)
             game.n_evals += len(repeated)
+            game.cheap = cheap or entry.masker.cheap
             game.exact = entry.budget >= 1 << entry.masker.n_features
             game.tunable = entry.budget >= probe.LEAST_TUNED_BUDGET or self._model.precision not in ("auto", "full")
             games.append(game)

@@ -4,14 +4,13 @@ import difflib
 import math
 import operator
 import warnings
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 Output = str | Callable[[Any], Any]
 Target = int | str | Sequence[int | str] | Tensor | None
@@ -97,21 +96,6 @@ def column_names(class_names: Sequence[str] | None, n_columns: int) -> Sequence[
     if len(class_names) != n_columns:
         raise ValueError(f"There are {len(class_names)} class_names for {n_columns} outputs. Give one name for each.")
     return class_names
-
-
-@contextmanager
-def last_linear(module: nn.Module | None) -> Iterator[list[Tensor]]:
-    """Holds the last row that any linear layer gave. Scores that equal it are logits, whatever their range."""
-    held: list[Tensor] = []
-
-    def hold(layer: nn.Module, inputs: Any, output: Tensor) -> None:
-        held[:] = [output[-1].clone()] if output.ndim == 2 and output.numel() else []
-
-    with ExitStack() as hooks:
-        for layer in () if module is None else module.modules():
-            if isinstance(layer, nn.Linear):
-                hooks.enter_context(layer.register_forward_hook(hold))
-        yield held
 
 
 @dataclass(frozen=True)

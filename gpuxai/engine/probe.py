@@ -35,6 +35,7 @@ class ProbedGame:
     outcome: str = ""  # the decision in words, where `readout` reads one
     exact: bool = False  # the answer is enumerated, so it deserves the model's own precision
     tunable: bool = False
+    cheap: bool = False
     precision: str = "full"
     precision_error: float = 0.0
 

@@ -37,7 +37,7 @@ def wants_surrogate(estimator: str, game: Game, n_masks: int) -> bool:
     if n_masks >= 1 << game.n_features:
         return False
     if estimator == "auto":
-        return n_masks < surrogate.MOST_FREE_MASKS and not game.features.cheap and game.neighbours is not None
+        return n_masks < surrogate.MOST_FREE_MASKS and not game.cheap and game.neighbours is not None
     return estimator == "surrogate"
 
 

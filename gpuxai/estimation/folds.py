@@ -63,7 +63,7 @@ class FoldedGame:
     def __init__(self, whole: Game, plan: _Plan) -> None:
         self.whole, self.plan = whole, plan
         self.n_features, self.features, self.neighbours = whole.n_features, whole.features, None
-        self.spread, self.precision_error = whole.spread, 0.0
+        self.spread, self.precision_error, self.cheap = whole.spread, 0.0, True
         self.ends = whole.ends.repeat(1, len(plan.orders))  # the player fills in the second row
         self.end_logits, self.logit_places = self.ends[:, :0], ()
 

@@ -23,32 +23,27 @@ def make_renderer(kept: Tensor, hidden: Tensor, feature: Tensor) -> Renderer:
 
 
 def torch_renderer(kept: Tensor, hidden: Tensor, feature: Tensor) -> Renderer:
-    """`lerp` is exact at weights 0 and 1, and on a CPU several times faster than `where`."""
+    """Floats are chosen by `lerp`, which is exact at 0 and 1, and integers by their bits: `where` is slow on a CPU."""
     index = feature.long().reshape(1, -1)
     shape = (1, len(feature), 1, feature.shape[1])
-    if not kept.is_floating_point():
-        return _bitwise_renderer(kept, hidden, index, shape)
 
-    def render(masks: Tensor) -> Tensor:
-        keep = masks.to(kept.dtype).gather(1, index.expand(masks.shape[0], -1)).view(-1, *shape)
-        return torch.lerp(hidden, kept, keep, out=keep if kept.shape == shape else None)
-
-    return render
-
-
-def _bitwise_renderer(kept: Tensor, hidden: Tensor, index: Tensor, shape: tuple[int, ...]) -> Renderer:
-    """For integers. The look-up is the slow step, so eight masks share one, as the bits of a byte."""
-    off = hidden.view(_INTEGERS[kept.element_size()])
-    change = kept.view(off.dtype) ^ off
-
-    def render(masks: Tensor) -> Tensor:
+    def look_up(masks: Tensor) -> Tensor:
+        """The slow step, so eight masks share it, as the bits of a byte."""
         rows = torch.arange(len(masks), device=masks.device)
         groups, bits = rows // 8, (1 << rows % 8).byte()[:, None]
         packed = bits.new_zeros(((len(masks) + 7) // 8, masks.shape[1])).index_add_(0, groups, masks * bits)
-        keep = packed.gather(1, index.expand(len(packed), -1)).index_select(0, groups).bitwise_and_(bits).clamp_max_(1)
-        return (keep.view(torch.int8).view(-1, *shape) * change).bitwise_xor_(off).view(kept.dtype)
+        keep = packed.gather(1, index.expand(len(packed), -1)).index_select(0, groups)
+        return keep.bitwise_and_(bits).clamp_max_(1).view(-1, *shape)
 
-    return render
+    def render_floats(masks: Tensor) -> Tensor:
+        keep = look_up(masks).to(kept.dtype)
+        return torch.lerp(hidden, kept, keep, out=keep if kept.shape == shape else None)
+
+    if kept.is_floating_point():
+        return render_floats
+    off = hidden.view(_INTEGERS[kept.element_size()])
+    change = kept.view(off.dtype) ^ off
+    return lambda masks: (look_up(masks).view(torch.int8) * change).bitwise_xor_(off).view(kept.dtype)
 
 
 def triton_renderer(kept: Tensor, hidden: Tensor, feature: Tensor) -> Renderer:
