@@ -1,7 +1,8 @@
 """The weightings of masks that define SHAP and LIME."""
 
 import math
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 from typing import cast
 
 import numpy as np
@@ -51,6 +52,14 @@ class SizeLaw(CoinLaw):
         return _weigh(np.append(np.zeros(n_features), whole), self.kernel_width)
 
 
+@dataclass(frozen=True, kw_only=True)
+class TiltedLaw(CoinLaw):
+    """A fair coin per feature, times a kernel that depends on which features are kept, and not just on how many."""
+
+    kernel: Callable[[Features, Tensor], Tensor]  # from masks [M, D] to weights [M]
+    kernel_width: float = math.inf
+
+
 @dataclass(frozen=True)
 class BinLaw:
     """LIME's weights for tables: each feature is kept as often as the data shares its bin.
@@ -70,6 +79,9 @@ class BinLaw:
 def sample_for(law: Law | BinLaw, features: Features, budget: int, seed: int) -> Sample:
     if isinstance(law, BinLaw):
         return draw_coins(law.chances(features), budget, seed)
+    if isinstance(law, TiltedLaw):
+        sample = draw(CoinLaw(law.kernel_width), features.n_features, budget, seed)
+        return replace(sample, weights=sample.weights * law.kernel(features, sample.masks))
     return draw(law, features.n_features, budget, seed)
 
 

@@ -9,10 +9,11 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from gpuxai.estimation.laws import sample_for
 from gpuxai.estimation.links import Link
 from gpuxai.estimation.process import Data, Process
 from gpuxai.estimation.regression import Design, Fit, Regression
-from gpuxai.estimation.sampling import Law, draw
+from gpuxai.estimation.sampling import Law
 from gpuxai.game import Game
 
 MOST_ROWS = 2048  # the factorisation is cubic in these; later rows still correct the result
@@ -102,7 +103,7 @@ def refine(
     inside[:, :2] = outside[:, :2] = 0
     residual = regression.fit(outside)
 
-    samples = [draw(law, g.n_features, _free_budget(n, g), _FREE_SEED) for g, n in zip(games, n_rows, strict=True)]
+    samples = [sample_for(law, g.features, _free_budget(n, g), _FREE_SEED) for g, n in zip(games, n_rows, strict=True)]
     free = Regression(Design.of(samples, law.anchored, outputs.device))
     copied = copy(free.design.masks)
     copied[:, :2] = outputs[:, :2]  # with the true ends, SHAP values keep their sum
