@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
 from gpuxai.checks import one_of, whole_number
 from gpuxai.engine.batches import Runner
@@ -202,6 +203,15 @@ def _both_margins(margins: Any) -> Tensor:
     return torch.as_tensor(margins).reshape(-1, 1) * torch.tensor([-1, 1])
 
 
+class _WidenForNumpy(TorchFunctionMode):
+    """NumPy has no bfloat16, so under autocast a predict function that ends in `.numpy()` would fail."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func in (Tensor.numpy, Tensor.__array__) and args[0].dtype == torch.bfloat16:
+            args = (args[0].float(), *args[1:])
+        return func(*args, **(kwargs or {}))
+
+
 @dataclass(frozen=True)
 class Variant:
     """The model, made ready for one format."""
@@ -219,7 +229,10 @@ class Variant:
         def forward(batch: Tensor) -> Tensor:
             if compile and device.type == "cuda":
                 torch.compiler.cudagraph_mark_step_begin()
-            with torch.autocast(device.type, self.autocast) if self.autocast else nullcontext():
+            with (
+                torch.autocast(device.type, self.autocast) if self.autocast else nullcontext(),
+                _WidenForNumpy() if self.autocast == torch.bfloat16 and not compile else nullcontext(),
+            ):
                 returned = function(batch)
             return to_scores(self.output(returned) if callable(self.output) else returned, len(batch))
 
