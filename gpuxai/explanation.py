@@ -209,11 +209,11 @@ class Explanation:
 
         return to_frame(self)
 
-    def to_shap(self) -> Any:
-        """A `shap.Explanation` of the features, for shap's own plots."""
+    def to_shap(self, target: int | str | None = None, *, pixels: bool = True) -> Any:
+        """A `shap.Explanation` for shap's own plots, of one target or all. `gpuxai.to_shap` has the details."""
         from gpuxai.exports import to_shap
 
-        return to_shap(self)
+        return to_shap(self, target, pixels=pixels)
 
     def __repr__(self) -> str:
         from gpuxai.plots.text import describe

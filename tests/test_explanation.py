@@ -84,7 +84,7 @@ def test_a_game_plots_as_bars_with_error_bars():
 def test_exports(result):
     frame = result.to_frame()
     assert frame.query("target == 0 and feature == 3")["value"].item() == pytest.approx(-3)
-    assert result.to_shap()[:, "other"].values.tolist() == result.values[0].tolist()
+    assert result.to_shap(pixels=False)[:, "other"].values.tolist() == result.values[0].tolist()
     single = explain_game(classifier_game(20), 20)
     axes = shap.plots.waterfall(single.to_shap(), show=False)
     assert any(single.top(1)[0].name in label.get_text() for label in axes.figure.axes[0].get_yticklabels())
