@@ -4,7 +4,7 @@ import functools
 import statistics
 import warnings
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import captum.attr
@@ -89,9 +89,7 @@ def _resnet(setting: Setting) -> Case:
 def _distilbert(setting: Setting) -> Case:
     if setting.small or setting.device.type == "cuda":
         sizes: dict[str, Any] = {"dim": 16, "hidden_dim": 16, "n_layers": 1, "n_heads": 2} if setting.small else {}
-        network: Any = transformers.AutoModelForSequenceClassification.from_config(
-            transformers.DistilBertConfig(**sizes)
-        )
+        network: Any = transformers.DistilBertForSequenceClassification(transformers.DistilBertConfig(**sizes))
         ids = torch.arange(1000, 1012 if setting.small else 1026)[None]
     else:
         network = transformers.AutoModelForSequenceClassification.from_pretrained(_DISTILBERT)
@@ -115,7 +113,7 @@ def _judged(setting: Setting) -> Iterator[Case]:
     if setting.small or setting.device.type == "cuda":
         case = _picture("small CNN", subjects.small_cnn(), 32, 40, 1, Setting(setting.device, small=True))
         exact = gpuxai.explain_game(lambda masks: case.of_masks(masks.numpy()), case.n_features, budget=1 << 16)
-        yield Case(**vars(case) | {"truth": exact.values[case.target].numpy()})
+        yield replace(case, truth=exact.values[case.target].numpy())
         return
     with np.load(suite.TRUTH) as stored:
         for subject in suite.SUITE[4:6]:

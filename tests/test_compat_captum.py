@@ -14,6 +14,7 @@ from torch import nn
 from torch.testing import assert_close
 
 from gpuxai.compat import captum as ours
+from gpuxai.estimation import surrogate
 
 pytestmark = pytest.mark.filterwarnings("ignore:You are providing multiple inputs", "ignore:Minimum element")
 
@@ -151,7 +152,8 @@ def test_an_image_with_regions(cnn):
 
 
 @pytest.mark.parametrize("kind", ["Lime", "KernelShap"])
-def test_sampled_images_have_less_error_than_captums(cnn, kind):
+def test_sampled_images_have_less_error_than_captums(cnn, kind, monkeypatch):
+    monkeypatch.setattr("gpuxai.engine.cost.LEAST_COSTLY", 1)
     image = torch.randn(1, 3, 32, 32)
     options = {"target": int(cnn(image).argmax()), "feature_mask": grid(32, 3), "return_input_shape": False}
     fit = (SkLearnLinearRegression(),) * (kind == "Lime")
@@ -162,6 +164,15 @@ def test_sampled_images_have_less_error_than_captums(cnn, kind):
         for place, method in enumerate(pair):
             errors[place] += error(method.attribute(image, n_samples=150, perturbations_per_eval=50, **options), truth)
     assert 0 < 2.5 * errors[0] < errors[1]
+
+
+@pytest.mark.parametrize(("width", "costly"), [(4, False), (128, True)])
+def test_only_a_costly_model_gets_the_surrogate(width, costly, monkeypatch):
+    calls, refine = [], surrogate.refine
+    monkeypatch.setattr(surrogate, "refine", lambda *args: calls.append(1) or refine(*args))
+    model = nn.Sequential(nn.Conv2d(3, width, 1), nn.Conv2d(width, width, 3), nn.AdaptiveMaxPool2d(1))
+    ours.Lime(model).attribute(torch.randn(1, 3, 16, 16), target=0, feature_mask=grid(16, 3), n_samples=20)
+    assert bool(calls) == costly
 
 
 @pytest.mark.usefixtures("fast_bfloat16")

@@ -14,8 +14,7 @@ from gpuxai.maskers import regions
 from gpuxai.maskers.image import ImageMasker
 
 _TOKENS_PER_BATCH = {"cpu": 1 << 10, "cuda": 1 << 16}
-_LEAST_PIXELS = 1024  # a model of smaller pictures is too fast for a surrogate to pay
-_MOST_REGIONS = 512
+_MOST_REGIONS = 512  # more are single pixels, too many for a surrogate to learn
 
 
 @dataclass(frozen=True)
@@ -119,11 +118,7 @@ class TensorsMasker(Masker):
         return min(size, max(1, _TOKENS_PER_BATCH[device.type] // max([1, *tokens])))
 
     def neighbours(self) -> Tensor | None:
-        pictures = [
-            image.segments
-            for part, image in zip(self.parts, self._images, strict=True)
-            if part.is_image and image.segments.numel() >= _LEAST_PIXELS
-        ]
+        pictures = [image.segments for part, image in zip(self.parts, self._images, strict=True) if part.is_image]
         if not pictures or self.n_features > _MOST_REGIONS:
             return None
         return torch.cat([regions.neighbours(segments, self.n_features) for segments in pictures])

@@ -1,6 +1,7 @@
 """The two attribution classes."""
 
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -11,8 +12,11 @@ from torch import Tensor, nn
 from gpuxai.checks import whole_number
 from gpuxai.compat.captum.arguments import Batch
 from gpuxai.compat.captum.methods import InputLime, check_samples
+from gpuxai.engine.core import Engine
+from gpuxai.engine.cost import counting
 from gpuxai.engine.model import Model
 from gpuxai.engine.outputs import Target
+from gpuxai.engine.probe import ProbedGame
 from gpuxai.explainers.base import Explainer
 from gpuxai.explainers.pipeline import Item
 from gpuxai.explainers.request import MAX_FEATURES, Request
@@ -183,13 +187,19 @@ class _Tensors(Explainer):
             one.values[0] for one in self._explain_many(source, self._preparer(source, request), request, 0, progress)
         ]
 
-    def _open(self, engine: Any, items: Sequence[Item], raw: bool = False) -> Any:
+    def _open(self, engine: Engine, items: Sequence[Item], raw: bool = False) -> list[ProbedGame]:
+        pictures = len(items[0].masker.shape) >= 3
         try:
-            return super()._open(engine, items, raw)
+            with counting() if pictures else nullcontext() as work:
+                games = super()._open(engine, items, raw)
         except Exception as error:
             if self._model.batch_size is None:
                 raise _BatchError from error
             raise
+        if work is None or work.is_slight(sum(game.n_evals for game in games)):
+            for game in games:
+                game.neighbours = None  # and so no surrogate
+        return games
 
     def _prepare(self, item: Item, target: Target, request: Request, /) -> Item:
         return item

@@ -5,6 +5,7 @@ import gc
 import re
 import time
 from collections.abc import Sequence
+from contextlib import nullcontext
 from typing import Any
 
 import numpy as np
@@ -15,6 +16,7 @@ from torch import Tensor
 from gpuxai.checks import one_of, whole_number
 from gpuxai.compat.shap.method import KernelShap, log_odds
 from gpuxai.engine.core import Engine
+from gpuxai.engine.cost import counting
 from gpuxai.explainers.request import Request
 from gpuxai.explainers.table import TabularExplainer
 from gpuxai.exports import import_extra
@@ -68,8 +70,10 @@ class KernelExplainer:
         elif not is_frame(rows):
             rows = import_extra("pandas").DataFrame(rows, columns=fitted_on)
         self._table = _Table(model, rows, weights, groups)
-        self._zero_background = len(rows) == 1 and bool((as_array(rows) == 0).all())
-        mean = self._table.mean_output()
+        zeros = len(rows) == 1 and bool((as_array(rows) == 0).all())
+        with counting() if zeros else nullcontext() as work:
+            mean = self._table.mean_output()
+        self._may_take_masks = work is not None and not work.is_slight(1)
         self._n_outputs = len(mean)
         self._vector_out = len(mean) > 1 or self._table.note_axes.n_axes > 1
         self._expect(log_odds(mean) if self.link == "logit" else mean)
@@ -97,7 +101,7 @@ class KernelExplainer:
             raise ValueError(f"X must be one row or a table of at least one, not of shape {list(table.shape)}.")
         rows, order = self._arranged(table)
         # Rows of ones over a row of zeros are how an image's segments are passed. Such a model is worth a surrogate.
-        masks = self._zero_background and bool((as_array(rows) == 1).all())
+        masks = self._may_take_masks and bool((as_array(rows) == 1).all())
         method = KernelShap(
             estimator="surrogate" if masks else "auto",
             nsamples=None if nsamples == "auto" else whole_number("nsamples", nsamples, 1),
