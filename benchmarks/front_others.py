@@ -121,7 +121,7 @@ def _judged(setting: Setting) -> Iterator[Case]:
             model, image = nn.Sequential(subject.network, nn.Softmax(1)).eval(), masker.planes[None]
             fill, regions = masker.fill.expand_as(image), masker.segments[None, None]
             target, truth = int(stored[f"{subject.name}/target"]), stored[f"{subject.name}/shap/values"][0]
-            yield Case(subject.name, model, image, fill, regions, 400, 50, 3, target, truth)
+            yield Case(subject.name, model, image, fill, regions, 500, 50, 3, target, truth)
 
 
 def _timed(name: str, case: Case, work: dict[str, Callable[[], object]], setting: Setting) -> dict[str, Any]:
@@ -195,4 +195,4 @@ def front_captum(setting: Setting) -> Iterator[Table]:
             for kind, truth in truths.items():
                 errors.append(_errors(f"{kind}, {case.name}", case, truth, functools.partial(_captum_run, case, kind)))
     yield Table("captum's Lime and KernelShap: seconds per explanation, with either import", rows)
-    yield Table("captum's Lime and KernelShap on images: relative squared error", errors)
+    yield Table("captum's Lime and KernelShap on images: relative squared error against long runs", errors)

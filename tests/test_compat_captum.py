@@ -132,6 +132,12 @@ def test_perturbations_per_eval_bounds_the_batch():
     assert max(sizes) == 5
 
 
+def test_n_samples_bounds_the_rows():
+    sizes = []
+    ours.Lime(lambda x: sizes.append(len(x)) or x.prod(1)).attribute(torch.rand(1, 12), n_samples=300)
+    assert 298 <= sum(sizes) <= 300
+
+
 @pytest.fixture
 def cnn():
     layers = nn.Conv2d(3, 6, 4, 4), nn.ReLU(), nn.Conv2d(6, 6, 3, 2), nn.ReLU(), nn.Flatten(), nn.Linear(54, 4)

@@ -1,4 +1,4 @@
-"""Whether a model is too small for the surrogate to pay. Its work is counted, as no answer may depend on timing."""
+"""What an explanation costs beside its masks. Work is counted, as no answer may depend on timing."""
 
 import sys
 from collections.abc import Iterator
@@ -9,12 +9,22 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from gpuxai.engine.probe import probe_masks
+from gpuxai.estimation.sampling import safe_budget
+
 LEAST_COSTLY = 25_000_000  # multiply-adds a row, which take about as long as the surrogate does for one mask
 _WEIGHTED = (torch.nn.functional.linear, torch.conv1d, torch.conv2d, torch.conv3d)
 
 
+def budget_within(n_rows: int, n_features: int) -> int:
+    """The budget whose masks and first probes make `n_rows` together, unless it can spare none or would enumerate."""
+    if n_rows >= 1 << n_features:
+        return n_rows
+    return max(n_rows - len(probe_masks(n_features, n_rows)) - 1, min(n_rows, safe_budget(n_features)))
+
+
 class Work(TorchFunctionMode):
-    """The multiply-adds of linear layers and convolutions."""
+    """The multiply-adds of linear layers and convolutions, which tell whether the surrogate is worth its time."""
 
     total = 0
 

@@ -41,7 +41,7 @@ class Part:
     def of(kept: Tensor, hidden: Tensor, ids: Tensor) -> "Part":
         hidden, ids = (one[(None,) * (kept.ndim - one.ndim)] for one in (hidden.to(kept.device), ids.cpu().long()))
         if not kept.is_floating_point() and (hidden.to(kept.dtype) != hidden).any():
-            kept = kept.to(torch.promote_types(kept.dtype, hidden.dtype))
+            kept = kept.float() if hidden.is_floating_point() else kept.long()
         if kept.ndim >= 4 and ids.shape[1] > 1 and (ids == ids[:, :1]).all():
             ids = ids[:, :1]
         return Part(kept.detach(), hidden.detach().to(kept.dtype), ids)

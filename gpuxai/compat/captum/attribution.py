@@ -13,7 +13,7 @@ from gpuxai.checks import whole_number
 from gpuxai.compat.captum.arguments import Batch
 from gpuxai.compat.captum.methods import InputLime, check_samples
 from gpuxai.engine.core import Engine
-from gpuxai.engine.cost import counting
+from gpuxai.engine.cost import budget_within, counting
 from gpuxai.engine.model import Model
 from gpuxai.engine.outputs import Target
 from gpuxai.engine.probe import ProbedGame
@@ -50,7 +50,7 @@ class _Attribution(PerturbationAttribution):  # type: ignore[misc]
         """Attribute each example's target to its features. The arguments and result are captum's, but for:
 
         Args:
-            n_samples: masks for each example. The default grows with the features.
+            n_samples: masks for each example, counting the engine's first probes. The default grows with the features.
             perturbations_per_eval: rows in a batch. By default it is chosen for you, and is 1 for a function that
                 fails on more.
         """
@@ -126,7 +126,13 @@ def _item(masker: TensorsMasker, column: int, request: Request) -> Item:
             f"There are {masker.n_features:,} features, and the limit is {MAX_FEATURES:,}. Give a feature_mask."
         )
     check_samples(request.budget, request.method.budgets(masker), masker.n_features)
-    return Item(masker, request.budget_for(masker), ("",) * masker.n_features, column)
+    budget = request.budget_for(masker)
+    return Item(
+        masker,
+        budget if request.budget is None else budget_within(budget, masker.n_features),
+        ("",) * masker.n_features,
+        column,
+    )
 
 
 class _BatchError(Exception):

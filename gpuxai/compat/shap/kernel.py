@@ -5,7 +5,6 @@ import gc
 import re
 import time
 from collections.abc import Sequence
-from contextlib import nullcontext
 from typing import Any
 
 import numpy as np
@@ -23,6 +22,8 @@ from gpuxai.exports import import_extra
 from gpuxai.maskers.columns import as_array, is_frame
 
 Array = NDArray[Any]
+
+_CACHED_ROWS = 4096  # a network hidden in a function, like any other, is fastest while its activations fit the cache
 
 
 class KernelExplainer:
@@ -70,10 +71,8 @@ class KernelExplainer:
         elif not is_frame(rows):
             rows = import_extra("pandas").DataFrame(rows, columns=fitted_on)
         self._table = _Table(model, rows, weights, groups)
-        zeros = len(rows) == 1 and bool((as_array(rows) == 0).all())
-        with counting() if zeros else nullcontext() as work:
-            mean = self._table.mean_output()
-        self._may_take_masks = work is not None and not work.is_slight(1)
+        mean, slight = self._table.first_look()
+        self._may_take_masks = not slight and len(rows) == 1 and bool((as_array(rows) == 0).all())
         self._n_outputs = len(mean)
         self._vector_out = len(mean) > 1 or self._table.note_axes.n_axes > 1
         self._expect(log_odds(mean) if self.link == "logit" else mean)
@@ -193,11 +192,13 @@ class _Table(TabularExplainer):
         twin._model.precision = precision
         return twin
 
-    def mean_output(self) -> Tensor:
-        """Of every output over the background, `[C]`."""
+    def first_look(self) -> tuple[Tensor, bool]:
+        """Each output's mean over the background, `[C]`, and whether the model is a small one of PyTorch's."""
         masker = self._prepare(self._witness(), None, Request.of("shap", None, None, 0)).masker
         hidden = torch.zeros((masker.n_backgrounds, masker.n_features), dtype=torch.bool)
-        with self._model.evaluating(self._model.device(masker.device)):
+        with self._model.evaluating(self._model.device(masker.device)), counting() as work:
             (scores,) = Engine(self._model, masker).scores(masker, [hidden], [torch.arange(len(hidden))])
         scores = scores.cpu().double()
-        return scores.mean(0) if masker.weights is None else masker.weights @ scores
+        if (slight := work.is_slight(len(scores))) and self._model.module is None:
+            self._model.batch_size = _CACHED_ROWS
+        return scores.mean(0) if masker.weights is None else masker.weights @ scores, slight

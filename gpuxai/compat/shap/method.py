@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
+from gpuxai.engine.cost import budget_within
 from gpuxai.engine.outputs import Readout, Rivalry
 from gpuxai.estimation.estimators import wants_surrogate
 from gpuxai.estimation.laws import ShapleyLaw
@@ -32,7 +33,10 @@ class KernelShap(Shap):
                     f"nsamples={self.nsamples} is too small for {features.n_features} features: "
                     f"the least is {least - 2}. Raise it, or leave it out."
                 )
-            return Budgets(least, self.nsamples + 2, most)
+            rows = self.nsamples + 2
+            return Budgets(
+                least, rows if features.n_backgrounds > 1 else budget_within(rows, features.n_features), most
+            )
         # Fewer masks than shap's suffice only where each background row has its own, and shap is not exact.
         theirs = 2 * features.n_features + 2050
         folded = not self.logit and features.n_backgrounds > 1 and theirs < most
