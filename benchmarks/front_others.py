@@ -187,11 +187,11 @@ def front_captum(setting: Setting) -> Iterator[Table]:
                 methods = {side: getattr(package, kind)(case.model) for side, package in _CAPTUM.items()}
                 work: dict[str, Any] = {side: functools.partial(case.by_captum, one) for side, one in methods.items()}
                 rows.append(_timed(f"{kind}, {case.name}", case, work, setting))
-        for place, case in enumerate(_judged(setting)):
-            truths: dict[str, Any] = {"KernelShap": case.truth}
-            if place == 0:  # no truth is stored for this kernel, and a long run is costly
-                long_run = gpuxai.compat.captum.Lime(case.model, precision="full", seed=suite.TRUTH_SEED)
-                truths["Lime"] = case.by_captum(long_run, 12 * case.samples, return_input_shape=False)[0].numpy()
+        for case in _judged(setting):
+            # No truth is stored for captum's kernel. This one's own error counts against both sides.
+            long_run = gpuxai.compat.captum.Lime(case.model, precision="full", seed=suite.TRUTH_SEED)
+            reference = case.by_captum(long_run, 10 * case.samples, return_input_shape=False)[0].numpy()
+            truths = {"KernelShap": case.truth, "Lime": reference}
             for kind, truth in truths.items():
                 errors.append(_errors(f"{kind}, {case.name}", case, truth, functools.partial(_captum_run, case, kind)))
     yield Table("captum's Lime and KernelShap: seconds per explanation, with either import", rows)

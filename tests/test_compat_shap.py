@@ -69,6 +69,12 @@ def test_a_classifier_of_flowers(link):
     assert any("petal length" in label.get_text() for label in pyplot.gcf().axes[0].get_yticklabels())
 
 
+def test_predicted_labels_are_explained_as_numbers():
+    rows, labels = load_iris(return_X_y=True)
+    model = LogisticRegression(max_iter=500).fit(rows, 10 * labels)
+    assert_same(lambda shap: [shap.KernelExplainer(model.predict, rows[::15]).shap_values(rows[120])])
+
+
 def test_a_regressor_with_a_kmeans_background():
     rows, progress = load_diabetes(return_X_y=True, as_frame=True)
     rows = rows.iloc[:60, :6]
