@@ -10,6 +10,7 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import numpy as np
 import timm
@@ -86,6 +87,43 @@ def dataset(setting: Setting) -> Iterator[Table]:
             limit = budget / statistics.median(around)
             rows.append({"estimator": estimator, "masks per second": rate, BARE: limit, "share": rate / limit})
     yield Table(f"{count} photos through {name} at {budget:,} masks, from files to saved results", rows)
+
+
+def frozen(setting: Setting) -> Iterator[Table]:
+    """Each further photo of a run, which leaves out the compilation, beside the peers at equal masks."""
+    device, size = setting.device, Size(32, 64, 9, 1) if setting.small else Size(224, 100, 30, 1)
+    torch.manual_seed(0)
+    network = timm.create_model("test_resnet" if setting.small else "resnet50").eval().to(device)
+    preprocess = functools.partial(subjects.preprocess, side=size.side)
+    image, rows = preprocess(subjects.photo("chelsea.png")).to(device), []
+    peer = min(seconds(functools.partial(peer_run, one, network, image, size), device) for one in PEERS.values())
+    for compile in (False, True):
+        explainer = gpuxai.ImageExplainer(
+            network, preprocess, n_segments=size.n_segments, output="softmax", compile=compile
+        )
+        marks = [time.perf_counter()]
+        explain_group = explainer._explain_group
+
+        def marked(*given: Any, work: Any = explain_group, marks: list[float] = marks) -> Any:
+            results = work(*given)
+            marks.append(time.perf_counter())
+            return results
+
+        with tempfile.TemporaryDirectory() as scratch, mock.patch.object(explainer, "_explain_group", marked):
+            folder = write_photos(Path(scratch, "images"), 10, 500)
+            with mock.patch.object(explainer, "_is_full", lambda group: len(group) == 5):
+                gpuxai.run(explainer, folder, Path(scratch, "out"), budget=size.budget)
+        each = (marks[2] - marks[1]) / 5
+        rows.append(
+            {
+                "compile": compile,
+                "first five": marks[1] - marks[0],
+                "each further": each,
+                "fastest peer": peer,
+                "speed-up": peer / each,
+            }
+        )
+    yield Table(f"Seconds in a ResNet-50 run at {size.budget} masks", rows)
 
 
 def throughput(setting: Setting) -> Iterator[Table]:

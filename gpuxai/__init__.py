@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from gpuxai.explainers.table import TabularExplainer
     from gpuxai.explainers.text import TextExplainer
     from gpuxai.explanation import Explanation
+    from gpuxai.exports import to_shap
     from gpuxai.methods import (
         Anchors,
         Banzhaf,
@@ -56,6 +57,7 @@ __all__ = [
     "run",
     "scorers",
     "summarise",
+    "to_shap",
 ]
 
 # Names load on first use, so that `gpuxai --help` need not wait for torch. Those not listed here are methods.
@@ -72,6 +74,7 @@ _HOMES = {
     "permutation_importance": "explainers.permutation",
     "run": "runs.runner",
     "summarise": "summary",
+    "to_shap": "exports",
 }
 
 

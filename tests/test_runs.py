@@ -16,6 +16,7 @@ from torch.testing import assert_close
 from torchvision import transforms
 
 import gpuxai
+from gpuxai.engine.core import Engine
 from tests import models
 
 PLAIN = gpuxai.Shap(estimator="regression")
@@ -253,3 +254,19 @@ def test_a_broken_link_is_a_failure_and_a_broken_model_is_not(folder):
     with pytest.raises(RuntimeError, match="device-side"):
         run(folder, explainer)
     assert list(run(folder).failures) == ["self"]
+
+
+def test_a_compiled_run_freezes_the_weights_for_that_run_only(photo, tmp_path, monkeypatch):
+    (tmp_path / "in").mkdir()
+    photo.save(tmp_path / "in" / "a.png")
+    net, transform = models.pair()
+    options = {"segments": "grid", "n_segments": 16, "batch_size": 32, "precision": "full"}
+    explainer, frozen, freeze = gpuxai.ImageExplainer(net, transform, compile=True, **options), [], Engine._frozen
+    monkeypatch.setattr(Engine, "_frozen", lambda *given: frozen.append(freeze(*given)) or frozen[-1])
+    for turn in range(2):
+        result = gpuxai.run(explainer, tmp_path / "in", tmp_path / str(turn), budget=100)["a.png"]
+        expected = gpuxai.ImageExplainer(net, transform, **options).explain(photo, budget=100)
+        torch.testing.assert_close(result.values, expected.values)
+        torch.nn.init.normal_(net[-1].weight)
+    assert len(frozen) == 2
+    assert all(frozen)

@@ -103,7 +103,8 @@ def test_held_out_values_are_those_of_refitting_without_each_pair(monkeypatch):
 
 
 @pytest.mark.parametrize("output", ["probability", "raw"])
-def test_images_use_it_by_default_for_several_targets(image, output):
+def test_images_use_it_by_default_for_several_targets(image, output, monkeypatch):
+    monkeypatch.setattr("gpuxai.engine.core.CHEAP", 0)
     net = oracles.conv_net(classes=30).eval()
     net[-1].weight.data *= 15
     model = net if output == "probability" else lambda batch: net(batch).softmax(1)

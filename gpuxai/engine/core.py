@@ -1,5 +1,6 @@
 """Playing the games of a group of inputs: probing, choosing the arithmetic, and evaluating masks."""
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
@@ -9,7 +10,8 @@ import torch
 from torch import Tensor, nn
 
 from gpuxai.engine import probe
-from gpuxai.engine.batches import Batcher, Job
+from gpuxai.engine.batches import Batcher, Job, Runner
+from gpuxai.engine.cost import CHEAP, counting
 from gpuxai.engine.decisions import decide
 from gpuxai.engine.folding import FoldFinder
 from gpuxai.engine.model import Model, Tuning, Variant
@@ -17,7 +19,6 @@ from gpuxai.engine.outputs import Readout, Target, column_names, resolve_targets
 from gpuxai.engine.probe import ProbedGame
 from gpuxai.engine.replica import can_replicate
 from gpuxai.engine.table import Table, check_finite
-from gpuxai.engine.watching import Watcher
 from gpuxai.game import Exposed, Masker, Rows
 
 
@@ -64,7 +65,7 @@ class Engine:
         foldable = self._given.function is module and isinstance(module, nn.Module) and can_replicate(module)
         finder = FoldFinder(cast(nn.Module, module)) if foldable else None
         try:
-            with finder or nullcontext(), Watcher(self._model.module if foldable else None) as watcher:
+            with finder or nullcontext(), counting() as work:
                 probed = self._scores(maskers, [torch.cat([rows, rows[:1]]) for rows in masks])
         except RuntimeError as error:
             remedy = ", and preprocess= if it wants another size, scaling or number of channels"
@@ -74,8 +75,9 @@ class Engine:
             )
             raise
         self._folds = finder.folds() if finder else {}
-        gives_logits = self._model.gives_logits or watcher.saw_logits(probed[-1])
-        cheap = watcher.is_cheap(sum(map(len, probed)), maskers[0].shape)
+        gives_logits = self._model.gives_logits or work.gave(probed[-1])
+        shape = maskers[0].shape  # of an image, each element of which takes as long to render as six multiply-adds
+        cheap = len(shape) > 1 and work.is_slight(sum(map(len, probed)), CHEAP - 6 * math.prod(shape))
         repeats = [scores[-1:] for scores in probed]
         # Where the model's mode is unknown, ask again in other company, which shows up a batch norm in training.
         if getattr(self._model.module, "training", True):
@@ -208,7 +210,22 @@ class Engine:
 
     def _table(self, games: Sequence[ProbedGame], variant: Variant) -> Table:
         second_opinion = None if variant is self._given else self._given.runner()
-        return Table(games, self._batcher, variant.runner(self._model.compile), second_opinion)
+        runner, frozen = variant.runner(self._model.compile), self._model.frozen
+        if frozen is not None:
+            if (key := (variant.format, variant.autocast)) not in frozen:
+                frozen[key] = self._frozen(variant, games[0])
+            runner = frozen[key] or runner
+        return Table(games, self._batcher, runner, second_opinion)
+
+    def _frozen(self, variant: Variant, game: ProbedGame) -> Runner | None:
+        """The variant compiled with its weights as constants, if that works and passes the probe."""
+        job = Job(game.masker, game.probe_masks, game.readout, averaged=False)
+        try:
+            (outputs,) = self._batcher.run(runner := variant.runner(compile=True, freeze=True), [job])
+        except Exception:  # such as a break in the graph; the plain compilation remains
+            return None
+        limit = max(2 * game.precision_error, probe.SHARE_FOR_ROUNDING)
+        return runner if probe.error_share(outputs, game.probe_outputs, True) <= limit else None
 
 
 def _game(

@@ -6,7 +6,7 @@ import platform
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -102,6 +102,16 @@ class Model:
         self.gives_probabilities = getattr(function, "__name__", "") == "predict_proba"
         self._device = None if device is None else check_device(device)
         self._moved, self._tuned = Replica(), Replica()
+        self.frozen: dict[Any, Runner | None] | None = None  # by format, while the weights are known not to change
+
+    @contextmanager
+    def unchanging(self) -> Iterator[None]:
+        """No code of the user's runs inside, so a compiled model may hold its weights as constants."""
+        self.frozen = {} if self.compile else None
+        try:
+            yield
+        finally:
+            self.frozen = None
 
     @property
     def estimator(self) -> Any:
@@ -203,6 +213,19 @@ def _both_margins(margins: Any) -> Tensor:
     return torch.as_tensor(margins).reshape(-1, 1) * torch.tensor([-1, 1])
 
 
+def _frozen(function: Callable[..., Any], mode: str | None) -> Callable[..., Any]:
+    """Constant weights let the compiler pack them once, and fuse each convolution with what follows it."""
+    import torch._inductor.config
+
+    def call(batch: Any) -> Any:
+        return function(batch)
+
+    # Graphs are kept with the code that they came from, so one whole graph on new code never meets old weights.
+    call.__code__ = call.__code__.replace()
+    compiled = torch.compile(call, fullgraph=True, dynamic=False, mode=mode)
+    return cast(Callable[..., Any], torch._inductor.config.patch(freezing=True)(compiled))
+
+
 class _WidenForNumpy(TorchFunctionMode):
     """NumPy has no bfloat16, so under autocast a predict function that ends in `.numpy()` would fail."""
 
@@ -221,10 +244,11 @@ class Variant:
     autocast: torch.dtype | None
     output: Output
 
-    def runner(self, compile: bool = False) -> Runner:
+    def runner(self, compile: bool = False, freeze: bool = False) -> Runner:
         device, function = self.format.device, self.function
         if compile:
-            function = torch.compile(function, dynamic=False, mode="reduce-overhead" if device.type == "cuda" else None)
+            mode = "reduce-overhead" if device.type == "cuda" else None
+            function = _frozen(function, mode) if freeze else torch.compile(function, dynamic=False, mode=mode)
 
         def forward(batch: Tensor) -> Tensor:
             if compile and device.type == "cuda":

@@ -132,7 +132,9 @@ class TensorsMasker(Masker):
             return apart.sqrt()  # type: ignore[no-any-return]
         whole = self._moments[0].sum()
         blank = whole + length <= 1e-12 * whole  # it has no direction, and rounding must not give it one
-        return 1 - ((whole + dot) / (whole * (whole + length)).sqrt()).nan_to_num(0, 0, 0).masked_fill(blank, 0)
+        return torch.rsub(
+            ((whole + dot) / (whole * (whole + length)).sqrt()).nan_to_num(0, 0, 0).masked_fill(blank, 0), 1
+        )
 
     def renderer(self, format: Format) -> Callable[[Rows], Arguments]:
         def dtype(tensor: Tensor) -> torch.dtype:

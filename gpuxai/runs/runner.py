@@ -162,7 +162,7 @@ def _work(
     stream = explainer._explain_stream(source, explainer._preparer(source, request), request, workers)
     writes: collections.deque[Future[None]] = collections.deque()
     # A thread writes, so that the model never waits for the disk. Leaving the block finishes what it was given.
-    with closing(stream), ThreadPoolExecutor(1) as writer:
+    with explainer._model.unchanging(), closing(stream), ThreadPoolExecutor(1) as writer:
         for name, outcome in zip(names, stream, strict=True):
             if isinstance(outcome, RuntimeError):  # a model or device that has broken is no fault of the inputs
                 describe(explainer, request, target)

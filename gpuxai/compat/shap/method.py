@@ -68,7 +68,7 @@ class _View:
 
     def __init__(self, game: Game, ends: Tensor, end_logits: Tensor | None = None) -> None:
         self.n_features, self.features, self.neighbours = game.n_features, game.features, game.neighbours
-        self.spread, self.precision_error = game.spread, game.precision_error
+        self.spread, self.precision_error, self.cheap = game.spread, game.precision_error, game.cheap
         self.ends, self.end_logits = ends, ends[:, :0] if end_logits is None else end_logits
         self.logit_places = [0 if end_logits is None else place for place in range(ends.shape[1])]
 
