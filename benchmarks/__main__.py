@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from benchmarks.harness import OUT, Setting, machine
-from gpuxai.engine.model import best_device
+from gpuxai.engine.devices import best_device
 
 PARTS = {
     "models": "speed",

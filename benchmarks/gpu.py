@@ -10,7 +10,7 @@ import torch
 
 from benchmarks.__main__ import DEFAULT_PARTS, run
 from benchmarks.harness import OUT, Setting
-from gpuxai.engine.model import check_device
+from gpuxai.engine.devices import check_device
 
 PARTS = [*DEFAULT_PARTS, "dataset", "throughput", "partition", "occlusion", "forward_share", "drop"]
 ROOT = Path(__file__).parent.parent

@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 
-from gpuxai.engine.model import fast_dtypes
+from gpuxai.engine.devices import fast_dtypes
 
 OUT = Path(__file__).parent / "out"
 

@@ -20,7 +20,7 @@ import gpuxai
 from benchmarks import subjects
 from benchmarks.dataset import crops
 from benchmarks.harness import OUT, Setting, Table, race, seconds
-from gpuxai.engine.model import Variant
+from gpuxai.engine.variant import Variant
 from gpuxai.game import default_batch_size
 from gpuxai.maskers.files import read_image
 from gpuxai.runs.folder import Folder

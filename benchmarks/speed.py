@@ -13,7 +13,7 @@ import gpuxai
 from benchmarks import subjects
 from benchmarks.harness import Setting, Table, geometric_mean, race, seconds
 from benchmarks.peers import PEERS, Task
-from gpuxai.engine.model import fast_dtypes
+from gpuxai.engine.devices import fast_dtypes
 from gpuxai.game import default_batch_size
 from gpuxai.maskers.palette import Palette
 from gpuxai.maskers.segments import segment

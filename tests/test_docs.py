@@ -1,5 +1,6 @@
 """The Python in the docs runs, with a tiny model in place of each download."""
 
+import inspect
 import re
 from pathlib import Path
 
@@ -28,3 +29,11 @@ def test_code_runs_and_links_lead_somewhere(page, photo, tmp_path, monkeypatch):
     names |= {"names": ["tabby", "b", "c", "d"], "explanation": explainer.explain(photo)}
     for code in re.findall(r"```python\n(.*?)```", text, re.DOTALL):
         exec(code, names)
+
+
+def test_the_reference_has_every_public_name_with_arguments_that_exist():
+    text = (ROOT / "docs" / "reference.md").read_text(encoding="utf-8")
+    assert [name for name in gpuxai.__all__ if not re.search(rf"`{name}\b", text)] == []
+    for name, arguments in re.findall(r"`(\w+)\((.*?)\)`", text):
+        if name in gpuxai.__all__:
+            assert set(re.findall(r"\w+", arguments)) <= set(inspect.signature(getattr(gpuxai, name)).parameters), name

@@ -3,6 +3,7 @@
 import itertools
 import multiprocessing
 import os
+import signal
 
 import pytest
 import torch
@@ -207,3 +208,16 @@ def test_the_death_of_a_worker_loses_no_input():
     explainer = ImageExplainer(conv_net(), deadly, segments="grid", n_segments=4)
     with pytest.warns(UserWarning, match="worker died"):
         assert_same(list(explainer.explain_many(IMAGES, workers=1)), map(explainer.explain, IMAGES))
+
+
+def test_ctrl_c_leaves_no_worker_and_the_model_as_found(image):
+    model, calls = oracles.conv_net(), itertools.count()
+    before = {name: tensor.clone() for name, tensor in model.state_dict().items()}
+    hook = model.register_forward_hook(lambda *_: signal.raise_signal(signal.SIGINT) if next(calls) == 3 else None)
+    explainer = ImageExplainer(model, segments="grid", n_segments=9, batch_size=16)
+    with pytest.raises(KeyboardInterrupt):
+        list(explainer.explain_many([image] * 40, workers=2))
+    hook.remove()
+    assert multiprocessing.active_children() == []
+    assert all(part.training and not part._forward_hooks for part in model.modules())
+    assert_close(dict(model.state_dict()), before)

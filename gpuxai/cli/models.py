@@ -55,7 +55,7 @@ def explainer_for(params: Mapping[str, Any], kind: str) -> "Explainer":
 
     import torch
 
-    from gpuxai.engine.model import best_device
+    from gpuxai.engine.devices import best_device
     from gpuxai.engine.replica import is_sharded
     from gpuxai.explainers.base import Explainer
 

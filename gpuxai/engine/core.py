@@ -14,11 +14,12 @@ from gpuxai.engine.batches import Batcher, Job, Runner
 from gpuxai.engine.cost import CHEAP, counting
 from gpuxai.engine.decisions import decide
 from gpuxai.engine.folding import FoldFinder
-from gpuxai.engine.model import Model, Tuning, Variant
+from gpuxai.engine.model import Model, Tuning
 from gpuxai.engine.outputs import Readout, Target, column_names, resolve_targets
 from gpuxai.engine.probe import ProbedGame
 from gpuxai.engine.replica import can_replicate
 from gpuxai.engine.table import Table, check_finite
+from gpuxai.engine.variant import Variant
 from gpuxai.game import Exposed, Masker, Rows
 
 

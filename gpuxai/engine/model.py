@@ -1,59 +1,23 @@
 """The user's model, and the ways in which it can be run."""
 
 import hashlib
-import os
-import platform
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager, nullcontext, suppress
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
-from typing import Any, cast
+from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.overrides import TorchFunctionMode
 
 from gpuxai.checks import one_of, whole_number
 from gpuxai.engine.batches import Runner
-from gpuxai.engine.outputs import OUTPUTS, Output, to_scores
+from gpuxai.engine.devices import check_device, fast_dtypes
+from gpuxai.engine.outputs import OUTPUTS, Output
 from gpuxai.engine.replica import Replica, can_replicate, tensors_of
+from gpuxai.engine.variant import Variant
 from gpuxai.game import Format
 
 _HALVES = {"float16": torch.float16, "bfloat16": torch.bfloat16}
-
-
-def fast_dtypes(device: torch.device) -> list[torch.dtype]:
-    """The 16-bit types that this hardware computes natively, best first."""
-    if device.type == "cuda":  # float16 is as fast as bfloat16 there, and finer
-        major = torch.cuda.get_device_capability(device)[0]
-        return [torch.float16] * (major >= 7) + [torch.bfloat16] * (major >= 8)
-    if platform.machine() == "aarch64":
-        native = torch.backends.mkldnn.is_available() and torch.ops.mkldnn._is_mkldnn_bf16_supported()
-    else:  # oneDNN also emulates bfloat16 on older AVX-512 chips, more slowly than float32
-        native = torch.cpu._is_avx512_bf16_supported()
-    return [torch.bfloat16] if native else []
-
-
-def check_device(device: str | torch.device) -> torch.device:
-    try:
-        device = torch.device(device)
-    except RuntimeError:
-        raise ValueError(f"Unknown device {device!r}. Use 'cpu', 'cuda', or 'cuda:N' for one GPU of several.") from None
-    if device.type == "cpu":
-        return torch.device("cpu")
-    if device.type != "cuda":
-        raise ValueError(f"gpuxai runs on CUDA and on the CPU, not on {device.type!r}. Pass device='cpu'.")
-    if (device.index or 0) >= (count := torch.cuda.device_count()):
-        raise ValueError(f"Device {str(device)!r} is not available: PyTorch sees {count} GPUs. Use device 'cpu'.")
-    return torch.device("cuda", torch.cuda.current_device() if device.index is None else device.index)
-
-
-def best_device(wanted: str | torch.device | None) -> torch.device:
-    """CUDA where there is one. Under torchrun, each process takes its own GPU."""
-    wanted = wanted or ("cuda" if torch.cuda.is_available() else "cpu")
-    if str(wanted) == "cuda" and "LOCAL_RANK" in os.environ:
-        own = check_device(f"cuda:{os.environ['LOCAL_RANK']}")
-        torch.cuda.set_device(own)  # so that a factory's .cuda() means this one too
-    return check_device(wanted)
 
 
 @dataclass(frozen=True)
@@ -189,7 +153,7 @@ class Model:
         device: torch.device,
         tuning: Tuning | None = None,
         folds: Mapping[nn.Conv2d, nn.Module] | None = None,
-    ) -> "Variant":
+    ) -> Variant:
         """The model as given, or tuned. A tuned variant lasts until the next is made, as they share one copy."""
         function, dtype, autocast = self.function, self.dtype, None
         channels_last = tuning is not None and tuning.channels_last
@@ -211,53 +175,3 @@ class Model:
 def _both_margins(margins: Any) -> Tensor:
     """A binary classifier scores only its second class, but either may be the one predicted."""
     return torch.as_tensor(margins).reshape(-1, 1) * torch.tensor([-1, 1])
-
-
-def _frozen(function: Callable[..., Any], mode: str | None) -> Callable[..., Any]:
-    """Constant weights let the compiler pack them once, and fuse each convolution with what follows it."""
-    import torch._inductor.config
-
-    def call(batch: Any) -> Any:
-        return function(batch)
-
-    # Graphs are kept with the code that they came from, so one whole graph on new code never meets old weights.
-    call.__code__ = call.__code__.replace()
-    compiled = torch.compile(call, fullgraph=True, dynamic=False, mode=mode)
-    return cast(Callable[..., Any], torch._inductor.config.patch(freezing=True)(compiled))
-
-
-class _WidenForNumpy(TorchFunctionMode):
-    """NumPy has no bfloat16, so under autocast a predict function that ends in `.numpy()` would fail."""
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func in (Tensor.numpy, Tensor.__array__) and args[0].dtype == torch.bfloat16:
-            args = (args[0].float(), *args[1:])
-        return func(*args, **(kwargs or {}))
-
-
-@dataclass(frozen=True)
-class Variant:
-    """The model, made ready for one format."""
-
-    function: Callable[..., Any]
-    format: Format
-    autocast: torch.dtype | None
-    output: Output
-
-    def runner(self, compile: bool = False, freeze: bool = False) -> Runner:
-        device, function = self.format.device, self.function
-        if compile:
-            mode = "reduce-overhead" if device.type == "cuda" else None
-            function = _frozen(function, mode) if freeze else torch.compile(function, dynamic=False, mode=mode)
-
-        def forward(batch: Tensor) -> Tensor:
-            if compile and device.type == "cuda":
-                torch.compiler.cudagraph_mark_step_begin()
-            with (
-                torch.autocast(device.type, self.autocast) if self.autocast else nullcontext(),
-                _WidenForNumpy() if self.autocast == torch.bfloat16 and not compile else nullcontext(),
-            ):
-                returned = function(batch)
-            return to_scores(self.output(returned) if callable(self.output) else returned, len(batch))
-
-        return Runner(forward, self.format, fixed_shape=compile)

@@ -13,7 +13,8 @@ from PIL import Image
 from torch import Tensor, nn
 
 from gpuxai.checks import one_of, whole_number
-from gpuxai.engine.model import Model, best_device
+from gpuxai.engine.devices import best_device
+from gpuxai.engine.model import Model
 from gpuxai.engine.outputs import Output, Target
 from gpuxai.explainers.ahead import default_workers
 from gpuxai.explainers.base import ClassNames, Explainer

@@ -9,7 +9,8 @@ import torch
 from torch import Tensor
 
 from gpuxai.checks import one_of, whole_number
-from gpuxai.engine.model import Model, best_device, predict_function
+from gpuxai.engine.devices import best_device
+from gpuxai.engine.model import Model, predict_function
 from gpuxai.engine.outputs import Output, Target, to_scores
 from gpuxai.explainers.base import ClassNames, Explainer
 from gpuxai.explainers.pipeline import Item
