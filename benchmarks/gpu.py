@@ -12,7 +12,7 @@ from benchmarks.__main__ import DEFAULT_PARTS, run
 from benchmarks.harness import OUT, Setting
 from gpuxai.engine.devices import check_device
 
-PARTS = [*DEFAULT_PARTS, "dataset", "throughput", "partition", "occlusion", "forward_share", "drop"]
+PARTS = [*DEFAULT_PARTS, "dataset", "throughput", "partition", "occlusion", "forward_share", "drop", "table_race"]
 ROOT = Path(__file__).parent.parent
 
 

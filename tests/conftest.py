@@ -5,6 +5,8 @@ import torch
 from hypothesis import settings
 from PIL import Image
 
+from tests import models
+
 matplotlib.use("Agg")
 settings.register_profile("quick", max_examples=30, derandomize=True, deadline=None, database=None)
 settings.load_profile("quick")
@@ -31,3 +33,8 @@ def image():
 def fast_bfloat16(monkeypatch):
     """Any CPU computes bfloat16 correctly, so the tests need not wait for one that computes it fast."""
     monkeypatch.setattr("gpuxai.engine.model.fast_dtypes", lambda device: [torch.bfloat16])
+
+
+@pytest.fixture
+def bert():
+    return models.bert()

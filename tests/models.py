@@ -71,3 +71,22 @@ def lender():
 
     encode = make_column_transformer((OneHotEncoder(handle_unknown="ignore"), ["town"]), remainder="passthrough")
     return make_pipeline(encode, RandomForestClassifier(10, random_state=0)).fit(*loans())
+
+
+def bert():
+    """A tiny random classifier that reads 16 tokens, and its tokenizer."""
+    import transformers
+    from tokenizers import Tokenizer, models, pre_tokenizers, processors
+
+    words = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *",.!"]
+    words += ["the", "film", "was", "not", "good", "bad", "un", "##like", "##ly", "but", "fine"]
+    core = Tokenizer(models.WordPiece({word: place for place, word in enumerate(words)}, unk_token="[UNK]"))
+    core.pre_tokenizer = pre_tokenizers.BertPreTokenizer()
+    core.post_processor = processors.TemplateProcessing("[CLS] $A [SEP]", special_tokens=[("[CLS]", 2), ("[SEP]", 3)])
+    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=core, pad_token="[PAD]", mask_token="[MASK]")
+    sizes = {"hidden_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2, "intermediate_size": 16}
+    config = transformers.BertConfig(
+        vocab_size=len(words), max_position_embeddings=16, initializer_range=0.5, id2label={0: "no", 1: "yes"}, **sizes
+    )
+    torch.manual_seed(0)
+    return transformers.BertForSequenceClassification(config), tokenizer

@@ -8,8 +8,8 @@ import timm
 import torch
 from torch.testing import assert_close
 
-from gpuxai import ImageExplainer, Lime, Shap, explain_game
-from tests import kernel_checks, oracles
+from gpuxai import ImageExplainer, Lime, Shap, TabularExplainer, TextExplainer, explain_game
+from tests import kernel_checks, models, oracles
 
 DEVICE = os.environ.get("GPUXAI_TEST_DEVICE", "cuda")
 pytestmark = pytest.mark.skipif(DEVICE == "cuda" and not torch.cuda.is_available(), reason="needs a GPU")
@@ -39,7 +39,9 @@ def test_the_kernel_equals_pytorch():
     kernel_checks.values("cuda")
 
 
-@pytest.mark.parametrize("method", [PLAIN, Lime(estimator="regression", top_k=4), Shap(), Lime()])
+@pytest.mark.parametrize(
+    "method", [PLAIN, Lime(estimator="regression", top_k=4), Shap(estimator="surrogate"), Lime(estimator="surrogate")]
+)
 def test_the_device_agrees_with_the_cpu(image, method):
     model = oracles.conv_net()
     expected = explain(model, image, method, precision="full")
@@ -81,3 +83,19 @@ def test_compiled_equals_eager_and_sees_new_weights(image):
     for _ in range(3):  # CUDA graphs are recorded on the second run and replayed from the third
         assert_near(compiled.explain(image, PLAIN, target=[0, 1]), explain(model, image), 1e-2)
         torch.nn.init.normal_(model[0].weight, std=0.2)
+
+
+@pytest.mark.parametrize("method", ["shap", Lime(tree_depth=2, interactions=2), "partition", "anchors"])
+def test_tables_and_text_agree_with_the_cpu(method):
+    (bert, tokenizer), table = models.bert(), torch.randn(1200, 14)
+    mlp = torch.nn.Sequential(torch.nn.Linear(14, 8), torch.nn.Tanh(), torch.nn.Linear(8, 2))
+    results = []
+    for device in ("cpu", DEVICE):
+        row = TabularExplainer(mlp.to(device), table, output="softmax").explain(table[0], method)
+        reader = TextExplainer(bert.to(device), tokenizer, precision="full")
+        results.append((row, reader.explain("the film was not bad , but not good !", method)))
+    for expected, result in zip(*results, strict=True):
+        if result.rule:
+            assert result.rule.features == expected.rule.features
+        else:
+            assert_near(result, expected, 1e-2)

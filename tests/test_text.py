@@ -10,31 +10,12 @@ from lime.lime_text import LimeTextExplainer
 from sklearn.feature_extraction.text import TfidfVectorizer
 from sklearn.linear_model import LogisticRegression
 from sklearn.pipeline import make_pipeline
-from tokenizers import Tokenizer, models, pre_tokenizers, processors
 from torch.utils.data import DataLoader
 
 import gpuxai
 from gpuxai import TextExplainer
 from tests import oracles
 from tests.models import sentiment
-
-SPECIAL = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]"]
-WORDS = [*SPECIAL, "the", "film", "was", "not", "good", "bad", "un", "##like", "##ly", "but", "fine", *",.!"]
-
-
-@pytest.fixture(scope="module")
-def bert():
-    """A tiny random classifier that reads 16 tokens, and its tokenizer."""
-    core = Tokenizer(models.WordPiece({word: place for place, word in enumerate(WORDS)}, unk_token="[UNK]"))
-    core.pre_tokenizer = pre_tokenizers.BertPreTokenizer()
-    core.post_processor = processors.TemplateProcessing("[CLS] $A [SEP]", special_tokens=[("[CLS]", 2), ("[SEP]", 3)])
-    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=core, pad_token="[PAD]", mask_token="[MASK]")
-    sizes = {"hidden_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2, "intermediate_size": 16}
-    config = transformers.BertConfig(
-        vocab_size=len(WORDS), max_position_embeddings=16, initializer_range=0.5, id2label={0: "no", 1: "yes"}, **sizes
-    )
-    torch.manual_seed(0)
-    return transformers.BertForSequenceClassification(config), tokenizer
 
 
 def seen_by_model(text, **options):

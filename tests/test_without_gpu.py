@@ -13,14 +13,16 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from gpuxai import ImageExplainer, Lime, Shap
-from gpuxai.engine.batches import Batcher, Job
+from gpuxai import ImageExplainer, Lime, Shap, TabularExplainer, TextExplainer
+from gpuxai.engine.batches import Batcher, Job, Runner
 from gpuxai.engine.model import Model, Tuning
 from gpuxai.engine.outputs import Readout
 from gpuxai.estimation import surrogate
 from gpuxai.estimation.laws import CoinLaw, ShapleyLaw
 from gpuxai.estimation.regression import Design, Regression
 from gpuxai.estimation.sampling import draw
+from gpuxai.explainers.request import Request
+from gpuxai.game import Format
 from gpuxai.maskers.image import ImageMasker
 from gpuxai_kernels import render
 from tests.oracles import conv_net
@@ -67,6 +69,26 @@ def test_masks_forward_passes_and_the_solve_stay_on_a_fake_gpu(law, output, imag
         fidelity = regression.fidelity(outputs, fit.residuals)
     assert variant.function[0].weight.dtype == torch.float16
     assert (fit.values.shape, fit.values.device, fidelity.device) == ((2, 2, 16), CUDA, CUDA)
+
+
+@pytest.mark.parametrize("method", ["shap", "lime", "anchors", "delete", "mask"])
+def test_rows_and_ids_are_rendered_on_the_device(method, bert):
+    """A meta tensor has no values to read, and mixes with no tensor on the CPU."""
+    meta, table = torch.device("meta"), torch.rand(9, 4)
+    if method in ("delete", "mask"):
+        explainer, one, method = TextExplainer(*bert, fill=method), "not a bad film", "shap"
+    else:
+        explainer, one = (
+            TabularExplainer(torch.nn.Linear(4, 2), table, groups=[[0, 1]], weights=table[:, 0]),
+            table[0] + 9,
+        )
+    masker = explainer._prepare(one, None, Request.of(method, None, None, 0)).masker
+    masks, keys = torch.rand(20, masker.n_features) < 0.5, torch.arange(20) % masker.n_backgrounds
+    runner = Runner(lambda batch: batch.flatten(1)[:, :2].double(), Format(meta, torch.float32))
+    jobs = [Job(masker, masks, torch.clone), Job(masker, masks, torch.clone, backgrounds=keys)]
+    assert [(part.shape, part.device) for part in Batcher(16, lambda rows: None).run(runner, jobs)] == [
+        ((20, 2), meta)
+    ] * 2
 
 
 class Waits(TorchDispatchMode):
@@ -130,13 +152,14 @@ def test_the_surrogate_stays_on_a_fake_gpu(law, monkeypatch):
     monkeypatch.setattr(torch.autograd, "grad", lambda output, trial, slope: (trial.detach() * slope.sum(),))
     monkeypatch.setattr(torch, "enable_grad", torch.no_grad)
     sample, free = draw(law, 12, 100, 0), draw(law, 12, 400, 0)
-    monkeypatch.setattr(surrogate, "draw", lambda *arguments: free)
+    monkeypatch.setattr(surrogate, "sample_for", lambda *arguments: free)
     with FakeTensorMode(allow_non_fake_inputs=True), torch.no_grad():
         outputs, logits = (torch.empty(1, 100, n, dtype=torch.float64, device=CUDA) for n in (2, 5))
         neighbours = torch.tensor([[0, 1], [1, 2]])
         game = SimpleNamespace(
             n_features=12, ends=outputs[0, :2], end_logits=logits[0, :2], logit_places=[0, 1], neighbours=neighbours
         )
+        game.features = None
         regression = Regression(Design.of([sample], law.anchored, CUDA))
         fit = surrogate.refine(law, [game], [100], regression, regression.fit(outputs), outputs, logits).fit
     assert (fit.values.shape, fit.values.device) == ((1, 2, 12), CUDA)
