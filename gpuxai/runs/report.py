@@ -64,6 +64,7 @@ def write_report(run: "Run", path: Path) -> None:
         for name, explanation in run.items():
             row = Row.of(name, explanation)._asdict()
             row = {key: None if isinstance(v, float) and not math.isfinite(v) else v for key, v in row.items()}
+            row |= {key: f"class {row[key]}" for key in ("predicted", "target") if row[key].lstrip("-").isdigit()}
             row |= {"group": explanation.predicted.target, "units": text.units(explanation)}
             row["notes"] = list(filter(None, [text.caution(explanation, 0), *text.findings(explanation, 0)]))
             file.write(_data("item", row | _depict(explanation, side)))
