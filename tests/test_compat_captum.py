@@ -247,3 +247,13 @@ def test_a_model_in_training_is_explained_in_eval_mode_and_left_as_found():
 def test_unsupported_options_are_named(built, called, message):
     with warnings.catch_warnings(action="ignore"), pytest.raises((ValueError, TypeError), match=message):
         ours.Lime(mlp(20), **built).attribute(torch.randn(2, 20), **({"target": 0} | called))
+
+
+@pytest.mark.parametrize("place", range(4))
+def test_a_function_whose_rows_affect_each_other_gets_one_at_a_time(place):
+    model, row = mlp(4), torch.tensor([[4.0, 1, 2, 1]]).roll(place)
+
+    def scaled(rows):
+        return model(rows / (rows.max() + 1))
+
+    close(ours.KernelShap(scaled).attribute(row, target=0), peer.ShapleyValues(scaled).attribute(row, target=0))

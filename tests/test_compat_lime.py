@@ -413,3 +413,44 @@ result = LimeTextExplainer().explain_instance("a b", lambda texts: [[0, "b" in t
 assert result.as_list()[0][0] == "b" and result.as_html()
 """
     subprocess.run([sys.executable, "-c", code], cwd=pytestconfig.rootpath, check=True)
+
+
+@pytest.mark.parametrize("classes", [[1, 2], [1, 2, 3], [-1, 1], [-1, 0, 1]])
+def test_a_label_is_a_column_whatever_the_classes_are_called(classes):
+    places, rows = np.arange(6) % len(classes), np.random.default_rng(0).normal(size=(6, 3))
+
+    def weights(labels):
+        table = LogisticRegression().fit(rows, labels).predict_proba
+        text = make_pipeline(TfidfVectorizer(), LogisticRegression()).fit(REVIEWS, labels).predict_proba
+        options = {"labels": range(len(classes)), "num_samples": 100}
+        results = [
+            ours.LimeTextExplainer(bow=bow).explain_instance("dull fun", text, **options) for bow in (True, False)
+        ]
+        results.append(ours.LimeTabularExplainer(rows).explain_instance(rows[0], table, **options))
+        return [result.as_list(label) for result in results for label in range(len(classes))]
+
+    assert weights(np.array(classes)[places]) == weights(places)
+
+
+def test_a_far_value_is_not_named_as_a_range():
+    explainer = ours.LimeTabularExplainer(np.linspace(0, 1, 100)[:, None], "regression", feature_names=["x"])
+    near, far = (explainer.explain_instance(np.array([x]), lambda rows: rows[:, 0]).as_list() for x in (1.1, 9))
+    assert near == [("x > 0.75", pytest.approx(0.5, abs=0.03))]
+    assert far == [("x=9.00", pytest.approx(8.5, abs=0.03))]
+
+
+def test_a_series_is_matched_to_feature_names():
+    rows = pd.DataFrame(np.random.default_rng(0).normal(size=(40, 3)), columns=list("abc"))
+    explainer = ours.LimeTabularExplainer(rows.values, "regression", feature_names=rows.columns)
+    by_place, by_name = (
+        explainer.explain_instance(row, lambda x: x @ [1, 2, 3], num_samples=100).as_list()
+        for row in (rows.values[0], rows.iloc[0][::-1])
+    )
+    assert by_name == by_place
+
+
+def test_categorical_names_are_not_dropped_in_silence():
+    with pytest.warns(UserWarning, match="categorical_names has no effect on column 1"):
+        ours.LimeTabularExplainer(np.eye(2), categorical_features=[0], categorical_names={1: ["no", "yes"]})
+    with pytest.raises(TypeError, match="categorical_names"):
+        ours.LimeTabularExplainer(np.eye(2), categorical_features=[0], categorical_names=[["no", "yes"]])

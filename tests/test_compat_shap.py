@@ -212,3 +212,36 @@ def test_calls_repeat_and_leave_global_randomness_alone():
 def test_unsupported_options_are_named(built, called, message):
     with pytest.raises((ValueError, TypeError), match=message):
         shap.KernelExplainer(lambda rows: rows.sum(1) + 9, table(3, 20), **built).shap_values(np.ones(20), **called)
+
+
+@pytest.mark.parametrize("classes", [[1, 2], [1, 2, 3], [-1, 1]])
+@pytest.mark.parametrize("method", ["predict_proba", "decision_function", "predict"])
+def test_outputs_are_columns_whatever_the_classes_are_called(classes, method):
+    rows = table(30, 3)
+    predict = getattr(LogisticRegression().fit(rows, np.array(classes)[rows[:, : len(classes)].argmax(1)]), method)
+
+    def workflow(shap):
+        explainer = shap.KernelExplainer(predict, rows[:4])
+        return explainer.expected_value, explainer.shap_values(rows[4:6], silent=True)
+
+    assert_same(workflow)
+
+
+def test_columns_are_matched_by_name_over_an_array_too():
+    rows = pd.DataFrame(table(8, 3), columns=list("abc"))
+    model = LogisticRegression().fit(rows, np.arange(8) % 2)
+    for explainer in (
+        shap.KernelExplainer(model.decision_function, rows.values),
+        shap.KernelExplainer(network(3), rows.values, feature_names=rows.columns),
+    ):
+        np.testing.assert_allclose(explainer.shap_values(rows[list("bca")]), explainer.shap_values(rows)[:, [1, 2, 0]])
+
+
+def test_columns_without_names_are_matched_by_place():
+    bare = pd.DataFrame(table(4, 3))
+    named = bare.set_axis(list("abc"), axis=1)
+    for background, rows in ((named, bare), (bare, named), (named, bare.iloc[0])):
+        ours, theirs = (
+            one.KernelExplainer(network(3), background).shap_values(rows, silent=True) for one in (shap, peer)
+        )
+        np.testing.assert_allclose(ours, theirs, atol=1e-9)

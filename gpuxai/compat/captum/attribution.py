@@ -16,13 +16,15 @@ from gpuxai.engine.core import Engine
 from gpuxai.engine.cost import budget_within, counting
 from gpuxai.engine.model import Model
 from gpuxai.engine.outputs import Target
-from gpuxai.engine.probe import ProbedGame
+from gpuxai.engine.probe import ProbedGame, check_repeats
 from gpuxai.explainers.base import Explainer
 from gpuxai.explainers.pipeline import Item
 from gpuxai.explainers.request import MAX_FEATURES, Request
 from gpuxai.game import Method
 from gpuxai.maskers.tensors import Arguments, TensorsMasker
 from gpuxai.methods import Shap
+
+_CHECKED_ROWS = 4  # by _check_rows_apart
 
 
 class _Attribution(PerturbationAttribution):  # type: ignore[misc]
@@ -52,7 +54,7 @@ class _Attribution(PerturbationAttribution):  # type: ignore[misc]
         Args:
             n_samples: masks for each example, counting the engine's first probes. The default grows with the features.
             perturbations_per_eval: rows in a batch. By default it is chosen for you, and is 1 for a function that
-                fails on more.
+                fails on more, or whose rows affect each other.
         """
         batch = Batch.of(inputs, baselines, feature_mask, additional_forward_args)
         budget = None if n_samples is None else whole_number("n_samples", n_samples, 1)
@@ -74,7 +76,7 @@ class _Attribution(PerturbationAttribution):  # type: ignore[misc]
         else:
             examples = batch.examples(target)
         request = Request.of(self._method, budget, None, self._seed)
-        items = [_item(masker, column, request) for masker, column in examples]
+        items = [_item(masker, column, request, _CHECKED_ROWS * (size is None)) for masker, column in examples]
         try:
             found = explainer(size).values(items, request, show_progress)
         except _BatchError:  # captum's default is one row a call, and some functions rely on that
@@ -120,19 +122,31 @@ class KernelShap(_Attribution):
         super().__init__(forward_func, Shap(), precision, seed)
 
 
-def _item(masker: TensorsMasker, column: int, request: Request) -> Item:
+def _item(masker: TensorsMasker, column: int, request: Request, n_checked: int) -> Item:
     if masker.n_features > MAX_FEATURES:
         raise ValueError(
             f"There are {masker.n_features:,} features, and the limit is {MAX_FEATURES:,}. Give a feature_mask."
         )
-    check_samples(request.budget, request.method.budgets(masker), masker.n_features)
+    check_samples(request.budget, budgets := request.method.budgets(masker), masker.n_features)
     budget = request.budget_for(masker)
-    return Item(
-        masker,
-        budget if request.budget is None else budget_within(budget, masker.n_features),
-        ("",) * masker.n_features,
-        column,
+    if request.budget is not None and budget < budgets.most:
+        budget = budget_within(max(budget - n_checked, budgets.least), masker.n_features)
+    return Item(masker, budget, ("",) * masker.n_features, column)
+
+
+def _check_rows_apart(engine: Engine, game: ProbedGame) -> None:
+    """Raise if a row's scores depend on its company, as when a function scales by `x.max()`.
+
+    Of a mask and its complement, one hides whatever such a function looks for.
+    """
+    half = torch.arange(game.n_features) % 2 == 0
+    masks = torch.stack([half, ~half])
+    together, *apart = (
+        engine.scores(game.masker, [rows], [torch.zeros(len(rows), dtype=torch.long)])[0].cpu()
+        for rows in (masks, *masks.split(1))
     )
+    for own, alone in zip(together, apart, strict=True):
+        check_repeats(torch.cat([own[None], game.probe_scores.cpu()]), [alone], game.probe_scores.is_cuda)
 
 
 class _BatchError(Exception):
@@ -198,13 +212,16 @@ class _Tensors(Explainer):
         try:
             with counting() if pictures else nullcontext() as work:
                 games = super()._open(engine, items, raw)
+            if self._model.batch_size is None:
+                _check_rows_apart(engine, games[0])
         except Exception as error:
             if self._model.batch_size is None:
                 raise _BatchError from error
             raise
-        if work is None or work.is_slight(sum(game.n_evals for game in games)):
-            for game in games:
-                game.neighbours = None  # and so no surrogate
+        # The engine's own limit is lower: it aims at the least error for the time, and this at captum's time.
+        slight = work is None or work.is_slight(sum(game.n_evals for game in games))
+        for game in games:
+            game.cheap |= slight
         return games
 
     def _prepare(self, item: Item, target: Target, request: Request, /) -> Item:

@@ -46,6 +46,13 @@ class Fitted:
         return self.local_exp[label]
 
 
+class ByColumn(Explainer):
+    """lime's labels are columns of the scores, whatever an estimator calls its classes."""
+
+    def _unambiguous(self, target: Any) -> Any:
+        return target
+
+
 class LimeBase:
     """The options of the fit."""
 

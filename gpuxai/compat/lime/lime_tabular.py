@@ -14,6 +14,7 @@ from gpuxai.checks import one_of
 from gpuxai.compat.lime import markup
 from gpuxai.compat.lime.base import (
     Array,
+    ByColumn,
     LimeBase,
     Predict,
     Weights,
@@ -50,7 +51,7 @@ class TableDomainMapper(DomainMapper):
         return markup.row(cells) if show_table else ""
 
 
-class _Binned(TabularExplainer):
+class _Binned(ByColumn, TabularExplainer):
     """lime is given the data once and a model with each row, so one binning serves many models."""
 
     def of(self, predict: Predict) -> Self:
@@ -117,7 +118,9 @@ class LimeTabularExplainer(LimeBase):
             warnings.warn("training_labels has no effect on quartiles or deciles. Leave it out.", stacklevel=2)
         self.mode, self.class_names = mode, class_names
         self.categorical_features = [] if categorical_features is None else list(categorical_features)
-        self.categorical_names = categorical_names or {}
+        self.categorical_names = {} if categorical_names is None else categorical_names
+        if not hasattr(self.categorical_names, "keys"):
+            raise TypeError("categorical_names must map a column's place to its names, as in {2: ['red', 'green']}.")
         self._columns = list(training_data.columns) if is_frame(training_data) else None
         data = _as_numbers(training_data, "training_data")
         if data.ndim != 2:
@@ -131,6 +134,11 @@ class LimeTabularExplainer(LimeBase):
         if unknown := [column for column in self.categorical_features if column not in places]:
             raise ValueError(
                 f"categorical_features has {unknown[0]!r}. Give places of columns, from 0 to {places[-1]}."
+            )
+        if unused := [column for column in self.categorical_names if column not in self.categorical_features]:
+            warnings.warn(
+                f"categorical_names has no effect on column {unused[0]!r}. Add its place to categorical_features.",
+                stacklevel=2,
             )
         if not discretize_continuous and len(set(self.categorical_features)) < len(places):
             raise refuse("discretize_continuous=False", "Leave it out, or use discretizer='decile' for finer bins.")
@@ -203,8 +211,9 @@ class LimeTabularExplainer(LimeBase):
         return results
 
     def _as_row(self, row: Any) -> Array:
-        if self._columns and hasattr(row, "keys") and all(column in row for column in self._columns):
-            row = row[self._columns]
+        columns = self._columns or self.feature_names
+        if hasattr(row, "iloc") and set(columns) <= set(row.keys()) and len(set(columns)) == len(columns):
+            row = row[columns]
         numbers, width = _as_numbers(row, "data_row"), len(self.feature_names)
         if numbers.shape not in ((width,), (1, width)):
             raise ValueError(f"data_row has shape {list(numbers.shape)}. Give one row of {width} numbers.")
@@ -223,7 +232,8 @@ class LimeTabularExplainer(LimeBase):
             code: Any = int(value) if value.is_integer() else value
             condition = f"{name}={self.categorical_names[place][code] if place in self.categorical_names else code}"
             return condition, "True", condition
-        if place in self._values and value not in self._values[place]:
+        # The model is given such a value itself, so its weight is not that of a range.
+        if self._binned._binning._is_far(place, value) or value not in self._values.get(place, [value]):
             return name, shown, f"{name}={shown}"
         above = int(edges.searchsorted(value))
         if above == len(edges):

@@ -13,6 +13,7 @@ from gpuxai.checks import number_above
 from gpuxai.compat.lime import markup
 from gpuxai.compat.lime.base import (
     Array,
+    ByColumn,
     LimeBase,
     Predict,
     Weights,
@@ -69,7 +70,11 @@ class TextDomainMapper(DomainMapper):
         return markup.text(native, row, opacity) if text else ""
 
 
-class _BagExplainer(TextExplainer):
+class _PlaceExplainer(ByColumn, TextExplainer):
+    """One feature for each piece."""
+
+
+class _BagExplainer(ByColumn, TextExplainer):
     """One feature for each distinct piece, whatever function finds the pieces."""
 
     def _split(self, text: str) -> Split:
@@ -138,7 +143,7 @@ class LimeTextExplainer(LimeBase):
             explainer: TextExplainer = _BagExplainer(predict, features=self._spans)
         else:
             token = "\0" if self.mask_string is None and self.char_level else self.mask_string
-            explainer = TextExplainer(predict, features=self._spans, fill="mask", mask_token=token)
+            explainer = _PlaceExplainer(predict, features=self._spans, fill="mask", mask_token=token)
         scores = class_scores(predict, list(texts))
         names = name_classes(explainer, self.class_names, scores.shape[1])
         targets, results = [choose_labels(own, labels, top_labels) for own in scores], []

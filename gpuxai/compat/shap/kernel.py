@@ -16,10 +16,11 @@ from gpuxai.checks import one_of, whole_number
 from gpuxai.compat.shap.method import KernelShap, log_odds
 from gpuxai.engine.core import Engine
 from gpuxai.engine.cost import counting
-from gpuxai.explainers.request import Request
 from gpuxai.explainers.table import TabularExplainer
+from gpuxai.explanation import Cells
 from gpuxai.exports import import_extra
 from gpuxai.maskers.columns import as_array, is_frame
+from gpuxai.maskers.table import RowMasker, TableMasker
 
 Array = NDArray[Any]
 
@@ -66,6 +67,8 @@ class KernelExplainer:
         self.data_feature_names = self._columns if feature_names is None else list(feature_names)
         self._groups = groups
         fitted_on = getattr(getattr(model, "__self__", model), "feature_names_in_", None)
+        known = (self._columns, fitted_on, feature_names)
+        self._names = next((list(names) for names in known if names is not None and groups is None), [])
         if fitted_on is None:
             rows = as_array(rows)
         elif not is_frame(rows):
@@ -139,11 +142,12 @@ class KernelExplainer:
         order: Any = slice(None)
         if self._groups is not None:  # the engine sets groups in the order of their first columns
             order = np.argsort(np.argsort([min(group) for group in self._groups]))
-        if self._columns is not None and hasattr(table, "keys") and (names := list(table.keys())) != self._columns:
-            if len(names) != len(self._columns) or set(names) != set(self._columns):
-                odd = [name for name in (*names, *self._columns) if name not in names or name not in self._columns]
+        if hasattr(table, "keys") and (names := list(table.keys())) != (known := self._names):
+            odd = [name for name in (*names, *known) if name not in names or name not in known]
+            if not odd and len(names) == len(known) == len(set(known)):
+                table, order = table[known], [known.index(name) for name in names]
+            elif self._columns is not None and list(range(len(known))) not in (names, known):  # places name nothing
                 raise ValueError(f"X and the background differ in the columns {odd[:5]}. Give both the same ones.")
-            table, order = table[self._columns], [self._columns.index(name) for name in names]
         if is_frame(table) and table.dtypes.nunique() > 1:
             table = table.astype(object)  # so that no column takes another's type
         return np.atleast_2d(as_array(table)), order
@@ -192,9 +196,15 @@ class _Table(TabularExplainer):
         twin._model.precision = precision
         return twin
 
+    def _cells(self, masker: RowMasker) -> Cells:
+        """shap's results have no use for a row in words, which would take longer than a small model does."""
+        return Cells((), ())
+
     def first_look(self) -> tuple[Tensor, bool]:
         """Each output's mean over the background, `[C]`, and whether the model is a small one of PyTorch's."""
-        masker = self._prepare(self._witness(), None, Request.of("shap", None, None, 0)).masker
+        background = self._background
+        played = torch.arange(len(background.names))
+        masker = TableMasker(background, background.schema, background.data[0], played, self._home)
         hidden = torch.zeros((masker.n_backgrounds, masker.n_features), dtype=torch.bool)
         with self._model.evaluating(self._model.device(masker.device)), counting() as work:
             (scores,) = Engine(self._model, masker).scores(masker, [hidden], [torch.arange(len(hidden))])
