@@ -13,7 +13,7 @@ from gpuxai.checks import whole_number
 from gpuxai.compat.captum.arguments import Batch
 from gpuxai.compat.captum.methods import InputLime, check_samples
 from gpuxai.engine.core import Engine
-from gpuxai.engine.cost import budget_within, counting
+from gpuxai.engine.cost import LEAST_COSTLY, budget_within, counting
 from gpuxai.engine.model import Model
 from gpuxai.engine.outputs import Target
 from gpuxai.engine.probe import ProbedGame, check_repeats
@@ -219,7 +219,7 @@ class _Tensors(Explainer):
                 raise _BatchError from error
             raise
         # The engine's own limit is lower: it aims at the least error for the time, and this at captum's time.
-        slight = work is None or work.is_slight(sum(game.n_evals for game in games))
+        slight = work is None or work.is_slight(sum(game.n_evals for game in games), LEAST_COSTLY)
         for game in games:
             game.cheap |= slight
         return games

@@ -15,7 +15,7 @@ from torch import Tensor
 from gpuxai.checks import one_of, whole_number
 from gpuxai.compat.shap.method import KernelShap, log_odds
 from gpuxai.engine.core import Engine
-from gpuxai.engine.cost import counting
+from gpuxai.engine.cost import LEAST_COSTLY, counting
 from gpuxai.explainers.table import TabularExplainer
 from gpuxai.explanation import Cells
 from gpuxai.exports import import_extra
@@ -209,6 +209,6 @@ class _Table(TabularExplainer):
         with self._model.evaluating(self._model.device(masker.device)), counting() as work:
             (scores,) = Engine(self._model, masker).scores(masker, [hidden], [torch.arange(len(hidden))])
         scores = scores.cpu().double()
-        if (slight := work.is_slight(len(scores))) and self._model.module is None:
+        if (slight := work.is_slight(len(scores), LEAST_COSTLY)) and self._model.module is None:
             self._model.batch_size = _CACHED_ROWS
         return scores.mean(0) if masker.weights is None else masker.weights @ scores, slight
