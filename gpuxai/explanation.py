@@ -35,6 +35,7 @@ class Record:
     precision_error: float  # its measured error, as a share of the outputs' spread
     masking: dict[str, Any]  # how the input was cut into features, and how they were hidden
     mirrored: tuple[str, str] | None = None  # the model's two classes, where one's values are the other's negated
+    mirror_sum: int = 1  # of those two's outputs: 1 for probabilities, and 0 for margins or log-odds
 
 
 class Span(NamedTuple):

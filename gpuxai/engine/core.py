@@ -257,4 +257,5 @@ def _game(
         probe_scores=scores,
         n_evals=len(masks),
         mirrored=(names[0], names[1]) if mirrored else None,
+        mirror_sum=round(float(sums[0])) if mirrored else 1,
     )

@@ -32,6 +32,7 @@ class ProbedGame:
     probe_scores: Tensor  # [P, C], as the model gave them
     n_evals: int
     mirrored: tuple[str, str] | None = None  # the names of two classes whose outputs have a constant sum
+    mirror_sum: int = 1
     outcome: str = ""  # the decision in words, where `readout` reads one
     exact: bool = False  # the answer is enumerated, so it deserves the model's own precision
     tunable: bool = False
