@@ -97,7 +97,7 @@ def _only(one: Explanation, target: int | str) -> Explanation:
         values=sign * one.values[[row]],
         stderr=None if one.stderr is None else one.stderr[[row]],
         pixel_values=None if one.pixel_values is None else sign * one.pixel_values[[row]],
-        base=sign * one.base[[row]] + (mirror and one.output != "log_odds"),
+        base=sign * one.base[[row]] + mirror * one.record.mirror_sum,
         target_names=(pair[int(index)] if mirror else one.target_names[row],),
     )
 

@@ -454,3 +454,15 @@ def test_categorical_names_are_not_dropped_in_silence():
         ours.LimeTabularExplainer(np.eye(2), categorical_features=[0], categorical_names={1: ["no", "yes"]})
     with pytest.raises(TypeError, match="categorical_names"):
         ours.LimeTabularExplainer(np.eye(2), categorical_features=[0], categorical_names=[["no", "yes"]])
+
+
+@pytest.mark.parametrize("method", ["decision_function", "predict"])
+def test_a_classifiers_one_number_is_explained_as_a_regression(method):
+    rows = np.random.default_rng(0).normal(size=(40, 2))
+    predict = getattr(LogisticRegression().fit(rows, 1 + (rows[:, 0] > 0)), method)
+    explainer = ours.LimeTabularExplainer(rows, "regression")
+    bound, plain = (
+        explainer.explain_instance(rows[0], one, num_samples=100) for one in (predict, lambda x: predict(x))
+    )
+    assert bound.predicted_value == pytest.approx(predict(rows)[0])
+    assert bound.as_list() == plain.as_list()

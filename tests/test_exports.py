@@ -126,3 +126,16 @@ def test_images_feed_the_image_plot(image, targets):
     pyplot.figure()
     shap.plots.waterfall(found[0].to_shap(0, pixels=False), show=False)
     assert "region 1" in ticks()
+
+
+@pytest.mark.parametrize("total", [0, 1])
+def test_a_mirrored_row_still_sums_to_its_output(total, tmp_path):
+    def scores(rows):
+        score = logits(rows)[:, 1]
+        return np.stack([total - score, score], 1)
+
+    explanations = list(gpuxai.TabularExplainer(scores, ROWS).explain_many(ROWS))
+    assert {one.targets for one in explanations} == {(0,), (1,)}
+    explanations[0].save(tmp_path / "first")
+    exported = to_shap([gpuxai.load(tmp_path / "first"), *explanations[1:]])
+    np.testing.assert_allclose(exported.values.sum(1) + exported.base_values, scores(ROWS)[:, 1])
