@@ -8,7 +8,7 @@ from typing import Any, cast
 import torch
 from torch import Tensor, nn
 
-from gpuxai.checks import whole_number
+from gpuxai.checks import one_of, whole_number
 from gpuxai.engine.model import Model, predict_function
 from gpuxai.engine.outputs import Output, Target
 from gpuxai.explainers.base import ClassNames, Explainer
@@ -21,6 +21,7 @@ from gpuxai.game import Masker
 from gpuxai.maskers.background import Background, Groups
 from gpuxai.maskers.bins import BinMasker, Binning
 from gpuxai.maskers.columns import Schema
+from gpuxai.maskers.similar import Donors, SimilarMasker
 from gpuxai.maskers.table import RowMasker, TableMasker
 from gpuxai.methods import Anchors, Lime, Tree
 from gpuxai.plots.text import stated
@@ -37,6 +38,7 @@ class TabularExplainer(Explainer):
             rows of the background's own kind, with its columns and types.
         background: typical rows, such as the training data, as a DataFrame, array or tensor. They stand in for
             hidden columns.
+        fill: "background", or "similar" to fill hidden columns from rows that resemble this one in the kept ones.
         weights: one for each background row.
         n_background: summarise the background as this many of its rows, weighted by k-means.
         feature_names: the columns' names, for an array or tensor.
@@ -52,6 +54,7 @@ class TabularExplainer(Explainer):
         model: Any,
         background: Any,
         *,
+        fill: str = "background",
         weights: Any = None,
         n_background: int | None = None,
         feature_names: Sequence[str] | None = None,
@@ -78,6 +81,8 @@ class TabularExplainer(Explainer):
         self._home = background.device if isinstance(background, Tensor) else torch.device("cpu")
         self._categorical = self._background.find(categorical, "categorical")
         self._n_bins = whole_number("n_bins", n_bins, 2, 1000)
+        one_of("fill", fill, ("background", "similar"))
+        self._donors = Donors(self._background, self._categorical) if fill == "similar" else None
 
     @property
     def feature_names(self) -> tuple[str, ...]:
@@ -102,9 +107,14 @@ class TabularExplainer(Explainer):
         background = self._background
         schema, numbers = background.schema.encode(row)
         played = background.varying(numbers)
-        masking: dict[str, Any] = {"data_rows": len(background.data)}
-        if (anchors := isinstance(request.method, Anchors)) or isinstance(request.method, Lime):
-            masker: RowMasker = BinMasker(
+        masking: dict[str, Any] = {"data_rows": len(background.data), "fill": "background"}
+        if self._donors is not None:
+            if isinstance(request.method, Anchors | Tree):
+                raise ValueError(f"method={request.method.name!r} has no similar fill. Use 'shap', or leave fill out.")
+            masker: RowMasker = SimilarMasker(background, schema, numbers, played, self._home, donors=self._donors)
+            masking |= {"fill": "similar", "background_rows": masker.n_backgrounds, "categorical": self._categorical}
+        elif (anchors := isinstance(request.method, Anchors)) or isinstance(request.method, Lime):
+            masker = BinMasker(
                 background, schema, numbers, played, self._home, binning=self._binning, real_rows=anchors
             )
             masking |= {"n_bins": self._n_bins, "categorical": self._categorical}
