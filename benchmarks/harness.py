@@ -23,6 +23,7 @@ class Setting:
     small: bool = False  # a rehearsal: every step runs, at sizes too small to measure anything
     images: Path | None = None
     shapiq_python: str | None = None
+    data: Path | None = None  # the German credit CSV, for `scaffolding`
 
 
 @dataclass(frozen=True)

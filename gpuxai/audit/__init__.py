@@ -1,7 +1,19 @@
-"""Checks on explanations: how faithful, how stable, how robust, and which method is best."""
+"""Checks on explanations: how faithful, how stable, how robust, which method is best, and whether a model fools them."""
 
 from gpuxai.audit.comparison import Comparison, compare
 from gpuxai.audit.faithfulness import Curves, curves
+from gpuxai.audit.scaffolding import Evidence, Scaffolding, scaffolding
 from gpuxai.audit.steadiness import Robustness, robustness, stability
 
-__all__ = ["Comparison", "Curves", "Robustness", "compare", "curves", "robustness", "stability"]
+__all__ = [
+    "Comparison",
+    "Curves",
+    "Evidence",
+    "Robustness",
+    "Scaffolding",
+    "compare",
+    "curves",
+    "robustness",
+    "scaffolding",
+    "stability",
+]

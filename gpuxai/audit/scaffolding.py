@@ -1,0 +1,277 @@
+"""Does a model follow one rule on real rows, and show another to explainers (Slack et al., 2020)?"""
+
+import math
+import warnings
+from collections.abc import Hashable, Iterable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from gpuxai.audit.boosting import HeldOut, Questions, Trees
+from gpuxai.audit.perturbations import Perturbation, perturbations
+from gpuxai.checks import one_line, whole_number
+from gpuxai.engine.core import Engine
+from gpuxai.engine.outputs import Output
+from gpuxai.explainers.table import TabularExplainer
+from gpuxai.maskers.background import Background
+from gpuxai.maskers.columns import Schema, as_array, is_frame, records
+from gpuxai.maskers.table import TableMasker
+from gpuxai.plots.text import number, printable
+
+LEAST_ROWS = 100
+_MOST_ROWS = 2000
+_MOST_OUTPUTS = 8
+_MOST_DRIVERS = 8
+_LEAST_DRIVE = 0.01  # of the outputs' variance, for a column to be followed up
+_MOST_SHOWN = 0.5  # of its effect on real rows, for a column to count as missed
+_LEAST_UNEXPLAINED = 0.05
+_LEVEL = 0.01  # shared between the perturbations
+
+
+@dataclass(frozen=True, kw_only=True)
+class Evidence:
+    """What one kind of perturbation found. An effect is the output's mean change when a column takes another value."""
+
+    perturbation: str
+    effects: dict[Hashable, float]  # on perturbed rows, of the columns that drive real ones
+    missed: tuple[Hashable, ...] = ()  # those with under half of their effect on real rows
+    # The next two are None unless a column is missed.
+    unexplained: float | None = (
+        None  # the share of the real outputs' variance that they explain, and perturbed rows do not
+    )
+    p_value: float | None = None  # against that share being zero
+    suspicious: bool = False
+
+
+@dataclass(frozen=True, kw_only=True, repr=False)
+class Scaffolding:
+    """The result of `scaffolding`. Columns go by name, or by place if the table has no names."""
+
+    suspicious: bool
+    hidden_features: list[Hashable]  # strongest first; empty unless suspicious
+    effects: dict[Hashable, float]  # on real rows, of the columns that drive them, strongest first
+    evidence: tuple[Evidence, ...]
+    skipped: dict[str, str]  # perturbations that the model could not take, and why
+    learnt: float  # the share of the real outputs' variance that the audit can predict; it is blind to the rest
+    n_rows: int
+    n_evals: int
+
+    def __repr__(self) -> str:
+        def named(columns: Iterable[Hashable]) -> str:
+            return ", ".join(printable(c if isinstance(c, str) else f"column {c}", 40) for c in columns)
+
+        if self.suspicious:
+            lines = [
+                f"Suspicious: the outputs on real rows follow {named(self.hidden_features)}, unseen by explanations"
+            ]
+        else:
+            lines = ["No scaffolding found"]
+        lines.append(f"{self.n_rows:,} real rows; the audit predicts {self.learnt:.0%} of their outputs' variance")
+        for column in self.hidden_features[:1] or list(self.effects)[:1]:
+            lines.append(f"The effect of {named([column])}: {number(self.effects[column])} on real rows, and under")
+            for one in self.evidence:
+                line = f"  {one.perturbation:<33}{one.effects[column] / self.effects[column]:>5.0%} of that"
+                if one.suspicious:
+                    line += f"   suspicious: {one.unexplained:.0%} of the variance unexplained, p = {one.p_value:.1g}"
+                lines.append(line)
+        return "\n".join(lines + [f"Skipped {name}: {printable(why, 100)}" for name, why in self.skipped.items()])
+
+
+def scaffolding(
+    model: Any,
+    rows: Any,
+    *,
+    background: Any = None,
+    feature_names: Sequence[str] | None = None,
+    categorical: Iterable[Any] = (),
+    output: Output = "raw",
+    device: str | torch.device | None = None,
+    batch_size: int | None = None,
+    seed: int = 0,
+) -> Scaffolding:
+    """Test whether a model recognises the rows that LIME and SHAP make, and answers them with a decoy.
+
+    It is suspicious if, under some kind of perturbation, a column that drives the outputs on real rows loses most of
+    its effect, and the rule that the perturbed rows teach fails on the real ones.
+
+    Args:
+        model: a predict function that gives scores or numeric labels, an estimator, or a module.
+        rows: at least 100 real rows, as a DataFrame, array or tensor. Of more than 2,000, a sample is used.
+        background: the rows that the model's SHAP explanations use, if known. They are tried beside the usual kinds.
+        categorical: columns whose numbers are codes, which are never given values in between.
+        feature_names, output, device, batch_size: as for `TabularExplainer`.
+    """
+    rng = np.random.default_rng(whole_number("seed", seed, 0))
+    shape = list(rows.shape if is_frame(rows) else as_array(rows).shape)
+    if len(shape) != 2 or shape[0] < LEAST_ROWS:
+        raise ValueError(
+            f"An audit needs a table of at least {LEAST_ROWS} real rows to tell a rule from chance, and this has "
+            f"shape {shape}. Give more rows; 1,000 is a good number."
+        )
+    explainer = TabularExplainer(
+        model,
+        rows,
+        feature_names=feature_names,
+        categorical=categorical,
+        output=output,
+        device=device,
+        batch_size=batch_size,
+    )
+    audit, evidence, skipped = _Audit(explainer, rng), [], {}
+    given = None if background is None else _encoded(audit.real.schema, background)
+    kinds = list(perturbations(audit.real, audit.coded, given, rng))
+    for kind in kinds:
+        try:
+            with warnings.catch_warnings(action="ignore"):  # of fractions and zeros that the user never passed
+                outputs = audit.play(kind)
+        except Exception as error:  # it took the real rows, so these hold values that it does not allow
+            skipped[kind.name] = one_line(error)
+        else:
+            evidence.append(audit.judge(kind, outputs, _LEVEL / len(kinds)))
+    if not evidence:
+        raise ValueError(f"The model failed on every kind of perturbed row. The first: {skipped[kinds[0].name]}")
+    effects = {audit.names[place]: effect * audit.scale for place, effect in audit.effects.items()}
+    hidden = [name for name in effects if any(one.suspicious and name in one.missed for one in evidence)]
+    return Scaffolding(
+        suspicious=bool(hidden),
+        hidden_features=hidden,
+        effects=effects,
+        evidence=tuple(evidence),
+        skipped=skipped,
+        learnt=audit.learnt,
+        n_rows=len(audit.real.data),
+        n_evals=audit.n_evals,
+    )
+
+
+def _encoded(schema: Schema, table: Any) -> Background:
+    rows = []
+    for row in records(table) if is_frame(table) else np.atleast_2d(as_array(table)):
+        schema, numbers = schema.encode(row)
+        rows.append(numbers)
+    if not rows:
+        raise ValueError("background is empty. Give at least one row, or leave it out.")
+    return Background(schema, torch.stack(rows), None, None, None)
+
+
+def _size(changes: Tensor) -> float:
+    return float(changes.norm(dim=1).mean())
+
+
+def _error(outputs: Tensor, predicted: Tensor | float) -> Tensor:
+    return (outputs - predicted).square().sum(1)
+
+
+def _p_value(gains: Tensor) -> float:
+    """One-sided, against a mean of zero."""
+    return math.erfc(float(gains.mean() / gains.std().clamp_min(1e-12)) * math.sqrt(len(gains) / 2)) / 2
+
+
+class _Audit:
+    """The rule that the model follows on real rows. Outputs are held in units of their spread there."""
+
+    def __init__(self, explainer: TabularExplainer, rng: np.random.Generator) -> None:
+        self._explainer, self.n_evals = explainer, 0
+        schema, data = explainer._background.schema, explainer._background.data
+        self.real = Background(schema, data[rng.permutation(len(data))[:_MOST_ROWS]], None, None, None)
+        columns, rows = list(enumerate(schema.columns)), self.real.data
+        self.names = [column.name if schema.named else place for place, column in columns]
+        self.coded = torch.tensor([c.levels is not None or place in explainer._categorical for place, c in columns])
+        scores = self._scores(schema, rows)
+        # Two classes' probabilities say the same thing twice.
+        mirrored = scores.shape[1] == 2 and bool((scores.sum(1) - 1).abs().max() < 1e-4)
+        self._targets = scores.var(0).argsort(descending=True, stable=True)[: 1 if mirrored else _MOST_OUTPUTS]
+        scores = scores[:, self._targets]
+        if (scores == scores[0]).all():
+            raise ValueError("The model gives every row the same output, so there is no rule to audit. Vary the rows.")
+        self._mean, self.scale = scores.mean(0), math.sqrt(scores.var(0).sum())
+        self._outputs = (scores - self._mean) / self.scale
+        self._questions = Questions(rows, self.coded)
+        self._answers = self._questions(rows)
+        self.learnt, self.effects = self._drivers()
+
+    def _scores(self, schema: Schema, rows: Tensor) -> Tensor:
+        """The model's scores on whole rows: each is a background, behind a mask that keeps nothing."""
+        model, home, n_columns = self._explainer._model, self._explainer._home, rows.shape[1]
+        masker = TableMasker(Background(schema, rows, None, None, None), schema, rows[0], torch.arange(n_columns), home)
+        with model.evaluating(model.device(home)):
+            engine = Engine(model, masker)
+            forms = self._explainer._alternatives(masker)
+            form = next((form for form in forms[:-1] if engine.accepts(form)), forms[-1])
+            (scores,) = engine.scores(form, [torch.zeros(rows.shape, dtype=torch.bool)], [torch.arange(len(rows))])
+        self.n_evals += len(rows)
+        if not scores.isfinite().all():
+            raise ValueError("The model returned NaN or infinity. Leave out the rows that it cannot score.")
+        return scores.to("cpu", torch.float64)
+
+    def _read(self, schema: Schema, rows: Tensor) -> Tensor:
+        return (self._scores(schema, rows)[:, self._targets] - self._mean) / self.scale
+
+    def _pair(self, kind: Perturbation, place: int) -> Tensor:
+        """The rows with their real values in one column, and then with those of other real rows, `[2, N, C]`."""
+        pair, own = kind.rows.repeat(2, 1, 1), self.real.data[:, place]
+        pair[:, :, place] = torch.stack([own, own.roll(1)]) + (0 if kind.blur is None else kind.blur[:, place])
+        return pair
+
+    def _swapped(self, places: Sequence[int]) -> Tensor:
+        """The real rows' answers, with those of other rows in some columns."""
+        where = torch.isin(self._questions.columns, torch.tensor(places))
+        return torch.where(where, self._answers.roll(1, 0), self._answers)
+
+    def _drivers(self) -> tuple[float, dict[int, float]]:
+        """How well the real outputs can be predicted, and the effects of the columns that this rests on."""
+        rule, real = HeldOut(self._answers, self._outputs), Perturbation("real", self.real.schema, self.real.data)
+        fitted, found = rule(self._answers), []
+        error = float(_error(self._outputs, fitted).mean())
+        for place in range(len(self.names)):
+            swapped = rule(self._swapped([place]))
+            if float(_error(self._outputs, swapped).mean()) - error > 2 * _LEAST_DRIVE:
+                found.append((_size(fitted - swapped), place))
+        effects = {}
+        for effect, place in sorted(found, reverse=True)[:_MOST_DRIVERS]:
+            # The rule may lean on a mere proxy, which the model itself does not react to. The model may react only
+            # because the changed row looks perturbed, which the rule does not see. A true driver shows in both.
+            direct = _size(self._outputs - self._read(real.schema, self._pair(real, place)[1]))
+            if direct > 0:
+                effects[place] = min(effect, direct)
+        return max(0.0, 1 - error), dict(sorted(effects.items(), key=lambda item: -item[1]))
+
+    def play(self, kind: Perturbation) -> Tensor:
+        """The outputs on the perturbed rows, and then on each driver's pair, `[1 + 2K, N, T]`."""
+        rows = [kind.rows, *(self._pair(kind, place).flatten(0, 1) for place in self.effects)]
+        return torch.cat([self._read(kind.schema, part) for part in rows]).view(-1, *self._outputs.shape)
+
+    def judge(self, kind: Perturbation, outputs: Tensor, level: float) -> Evidence:
+        pairs = dict(zip(self.effects, outputs[1:].unflatten(0, (len(self.effects), 2)), strict=True))
+        shown = {place: _size(pair[0] - pair[1]) for place, pair in pairs.items()}
+        # Where all outputs are flatter, a column can lose effect and keep its rank.
+        flattening = min(
+            1.0, _size(outputs[0] - outputs[0].roll(1, 0)) / _size(self._outputs - self._outputs.roll(1, 0))
+        )
+        missed = [place for place, effect in self.effects.items() if shown[place] < _MOST_SHOWN * flattening * effect]
+        evidence = Evidence(
+            perturbation=kind.name,
+            effects={self.names[place]: effect * self.scale for place, effect in shown.items()},
+            missed=tuple(self.names[place] for place in missed),
+        )
+        if not missed:
+            return evidence
+
+        # One honest rule can rest on a column here and not there. Then the perturbed rows still teach that rule.
+        rows = torch.cat([kind.rows, *self._pair(kind, missed[0])])
+        taught = Trees.fit(self._questions(rows), torch.cat([outputs[0], *pairs[missed[0]]]))(self._answers)
+        taught = taught - taught.mean(0)
+        slope = max(0.0, float((taught * self._outputs).sum() / taught.square().sum().clamp_min(1e-12)))
+        left = self._outputs - slope * taught  # any slope is allowed, as a model is surer of its own training rows
+        rule = HeldOut(self._answers, left)
+        error = _error(left, rule(self._answers))
+        # What real rows add must be there at all, and must rest on the missed columns. A swap costs twice their worth.
+        gains = _error(left, 0) - error, (_error(left, rule(self._swapped(missed))) - error) / 2
+        unexplained, p_value = min(float(gain.mean()) for gain in gains), max(map(_p_value, gains))
+        # Blur also defeats an honest `x == 1`. There only a decoy counts: a rule that real rows do not follow at all.
+        decisive = kind.blur is None or slope < _MOST_SHOWN
+        suspicious = decisive and unexplained >= _LEAST_UNEXPLAINED and p_value < level
+        return replace(evidence, unexplained=max(0.0, unexplained), p_value=p_value, suspicious=suspicious)
