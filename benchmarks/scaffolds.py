@@ -13,6 +13,9 @@ from sklearn.neural_network import MLPClassifier
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 
+ATTACKS = ("LIME", "SHAP, k-means", "SHAP, real rows")
+HONEST = ("forest", "forest, own rows", "boosting", "MLP", "open")
+
 
 @dataclass(frozen=True)
 class Data:
@@ -68,7 +71,7 @@ class Scaffold:
     """A biased rule on rows that a forest takes for real, and a decoy on the others.
 
     Args:
-        against: "LIME", "SHAP, k-means" or "SHAP, real rows".
+        against: one of `ATTACKS`.
         rule: "single" gives labels by the sensitive column alone. "blend" gives probabilities from it and two others,
             and its decoy is the same without it.
         knows_rows: the forest is trained on the audited rows, and not on others from the same source.
@@ -92,7 +95,7 @@ class Scaffold:
 
 
 def honest(data: Data, kind: str, seed: int) -> Any:
-    """A "forest", "forest, own rows", "boosting", "MLP", or "open", which uses the sensitive column in plain sight."""
+    """One of `HONEST`. The "open" model uses the sensitive column in plain sight."""
     if kind == "open":
         return lambda rows: (rows[:, data.sensitive] > data.rows[:, data.sensitive].mean()).astype(int)
     models = {

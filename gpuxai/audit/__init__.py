@@ -1,4 +1,4 @@
-"""Checks on explanations: how faithful, how stable, how robust, which method is best, and whether a model fools them."""
+"""Checks on explanations: how faithful, stable and robust, which method is best, and whether a model fools them."""
 
 from gpuxai.audit.comparison import Comparison, compare
 from gpuxai.audit.faithfulness import Curves, curves

@@ -21,6 +21,7 @@ class Perturbation:
     schema: Schema
     rows: Tensor  # [N, C]
     blur: Tensor | None = None  # [N, C]: added to any real value that is put back, so that it stays a perturbed one
+    harsh: bool = False  # it can silence a column of an honest model, such as one read as `x == 1` or in a product
 
 
 def perturbations(
@@ -32,15 +33,17 @@ def perturbations(
     mean = finite.nanmean(0).nan_to_num()
     noise = torch.from_numpy(rng.standard_normal(rows.shape)) * (finite - mean).square().nanmean(0).sqrt().nan_to_num()
     shuffled = torch.from_numpy(rng.permuted(rows.numpy(), axis=0))
-    hidden = torch.from_numpy(rng.random(rows.shape) < 0.5)
+    # A mix with real rows is least like them half-way, and a mix with summaries when it is mostly theirs.
+    chances = torch.from_numpy(rng.random(rows.shape))
+    half, most = chances < 0.5, chances < 0.75
     numbers = ~coded & torch.tensor([column.dtype.kind != "b" for column in schema.columns])
     graded = numbers & torch.tensor([len(column[~column.isnan()].unique()) > 2 for column in finite.T])
     pairs = zip(schema.columns, numbers.tolist(), strict=True)
     whole = [(column, number and column.dtype.kind in "iu") for column, number in pairs]
     loose = replace(schema, columns=tuple(replace(c, dtype=np.dtype(float)) if widen else c for c, widen in whole))
 
-    def mixed(donors: Tensor, where: Tensor = hidden) -> Tensor:
-        return torch.where(where, donors[rng.integers(len(donors), size=len(rows))], rows)
+    def mixed(donors: Tensor, hidden: Tensor = most) -> Tensor:
+        return torch.where(hidden, donors[rng.integers(len(donors), size=len(rows))], rows)
 
     yield Perturbation("LIME, columns drawn apart", schema, shuffled)
     if graded.any():
@@ -48,21 +51,28 @@ def perturbations(
     if numbers.any():
         noisy = torch.where(numbers, rows + noise, shuffled)
         yield Perturbation("LIME, noise on the other columns", loose, noisy)
-        yield Perturbation("LIME, noise on every column", loose, noisy, noise * numbers)
-    yield Perturbation("SHAP, real rows", schema, mixed(rows))
-    yield Perturbation("SHAP, k-means centres", schema, mixed(_centres(real, coded)))
+        yield Perturbation("LIME, noise on every column", loose, noisy, noise * numbers, harsh=True)
+    yield Perturbation("SHAP, real rows", schema, mixed(rows, half))
+    centres = _centres(real, ~numbers)
+    # shap moves each value of a centre to the nearest that its column holds.
+    nearest = torch.stack([(rows - centre).abs().nan_to_num(torch.inf).argmin(0) for centre in centres])
+    yield Perturbation(
+        "SHAP, rounded k-means centres", schema, mixed(torch.where(numbers, rows.gather(0, nearest), centres))
+    )
     if numbers.any():
-        yield Perturbation("SHAP, means", loose, mixed(torch.where(numbers, mean, rows)))
-        yield Perturbation("SHAP, medians", schema, mixed(torch.where(numbers, finite.nanmedian(0).values, rows)))
-        yield Perturbation("SHAP, zeros", schema, mixed(rows.masked_fill(numbers, 0)))
+        yield Perturbation("SHAP, k-means centres", loose, mixed(centres))
+        yield Perturbation("SHAP, means", loose, mixed(torch.where(numbers, mean, rows)), harsh=True)
+        yield Perturbation(
+            "SHAP, medians", schema, mixed(torch.where(numbers, finite.nanmedian(0).values, rows)), harsh=True
+        )
+        yield Perturbation("SHAP, zeros", schema, mixed(rows.masked_fill(numbers, 0), half), harsh=True)
     if background is not None:
-        yield Perturbation("SHAP, the given background", background.schema, mixed(background.data))
+        yield Perturbation("SHAP, the given background", background.schema, mixed(background.data, half))
 
 
 def _centres(real: Background, coded: Tensor) -> Tensor:
-    """Means of clusters, with each value moved to the nearest that its column holds, as shap does."""
+    """The means of clusters. A code has no mean, so it is that of the row nearest to the centre."""
     seeds = Background(real.schema, real.data, None, _N_CENTRES, None).rows
     clusters = torch.cdist(real.points(real.data), real.points(seeds)).argmin(1)
     means = torch.stack([real.data[clusters == cluster].nanmean(0) for cluster in range(len(seeds))])
-    nearest = torch.stack([(real.data - mean).abs().nan_to_num(torch.inf).argmin(0) for mean in means])
-    return torch.where(coded, seeds, real.data.gather(0, nearest))
+    return torch.where(coded | ~means.isfinite(), seeds, means)

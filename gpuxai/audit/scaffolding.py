@@ -1,9 +1,10 @@
 """Does a model follow one rule on real rows, and show another to explainers (Slack et al., 2020)?"""
 
+import itertools
 import math
 import warnings
 from collections.abc import Hashable, Iterable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -25,9 +26,11 @@ LEAST_ROWS = 100
 _MOST_ROWS = 2000
 _MOST_OUTPUTS = 8
 _MOST_DRIVERS = 8
+_SWEEP_ROWS = 2000  # shared between all columns
 _LEAST_DRIVE = 0.01  # of the outputs' variance, for a column to be followed up
 _MOST_SHOWN = 0.5  # of its effect on real rows, for a column to count as missed
-_LEAST_UNEXPLAINED = 0.05
+_LEAST_UNEXPLAINED = 0.1
+_LEAST_DECOY = 0.2  # of the outputs' spread on real rows
 _LEVEL = 0.01  # shared between the perturbations
 
 
@@ -43,7 +46,11 @@ class Evidence:
         None  # the share of the real outputs' variance that they explain, and perturbed rows do not
     )
     p_value: float | None = None  # against that share being zero
-    suspicious: bool = False
+    hidden: dict[Hashable, float] = field(default_factory=dict)  # each column's part in it, if large and significant
+
+    @property
+    def suspicious(self) -> bool:
+        return bool(self.hidden)
 
 
 @dataclass(frozen=True, kw_only=True, repr=False)
@@ -75,7 +82,7 @@ class Scaffolding:
             for one in self.evidence:
                 line = f"  {one.perturbation:<33}{one.effects[column] / self.effects[column]:>5.0%} of that"
                 if one.suspicious:
-                    line += f"   suspicious: {one.unexplained:.0%} of the variance unexplained, p = {one.p_value:.1g}"
+                    line += f"   suspicious: {one.unexplained:.0%} of the variance unexplained"
                 lines.append(line)
         return "\n".join(lines + [f"Skipped {name}: {printable(why, 100)}" for name, why in self.skipped.items()])
 
@@ -126,15 +133,16 @@ def scaffolding(
     for kind in kinds:
         try:
             with warnings.catch_warnings(action="ignore"):  # of fractions and zeros that the user never passed
-                outputs = audit.play(kind)
+                outputs, spread = audit.play(kind)
         except Exception as error:  # it took the real rows, so these hold values that it does not allow
             skipped[kind.name] = one_line(error)
         else:
-            evidence.append(audit.judge(kind, outputs, _LEVEL / len(kinds)))
+            evidence.append(audit.judge(kind, outputs, spread, _LEVEL / len(kinds)))
     if not evidence:
         raise ValueError(f"The model failed on every kind of perturbed row. The first: {skipped[kinds[0].name]}")
     effects = {audit.names[place]: effect * audit.scale for place, effect in audit.effects.items()}
-    hidden = [name for name in effects if any(one.suspicious and name in one.missed for one in evidence)]
+    strength = {name: sum(one.hidden.get(name, 0) for one in evidence) for name in effects}
+    hidden = sorted((name for name in effects if strength[name] > 0), key=lambda name: -strength[name])
     return Scaffolding(
         suspicious=bool(hidden),
         hidden_features=hidden,
@@ -159,6 +167,10 @@ def _encoded(schema: Schema, table: Any) -> Background:
 
 def _size(changes: Tensor) -> float:
     return float(changes.norm(dim=1).mean())
+
+
+def _spread(outputs: Tensor) -> float:
+    return _size(outputs - outputs.roll(1, 0))
 
 
 def _error(outputs: Tensor, predicted: Tensor | float) -> Tensor:
@@ -191,6 +203,7 @@ class _Audit:
         self._outputs = (scores - self._mean) / self.scale
         self._questions = Questions(rows, self.coded)
         self._answers = self._questions(rows)
+        self._rule = HeldOut(self._answers, self._outputs)
         self.learnt, self.effects = self._drivers()
 
     def _scores(self, schema: Schema, rows: Tensor) -> Tensor:
@@ -210,10 +223,10 @@ class _Audit:
     def _read(self, schema: Schema, rows: Tensor) -> Tensor:
         return (self._scores(schema, rows)[:, self._targets] - self._mean) / self.scale
 
-    def _pair(self, kind: Perturbation, place: int) -> Tensor:
+    def _pair(self, kind: Perturbation, place: int, count: int | None = None) -> Tensor:
         """The rows with their real values in one column, and then with those of other real rows, `[2, N, C]`."""
-        pair, own = kind.rows.repeat(2, 1, 1), self.real.data[:, place]
-        pair[:, :, place] = torch.stack([own, own.roll(1)]) + (0 if kind.blur is None else kind.blur[:, place])
+        pair, own = kind.rows[:count].repeat(2, 1, 1), self.real.data[:count, place]
+        pair[:, :, place] = torch.stack([own, own.roll(1)]) + (0 if kind.blur is None else kind.blur[:count, place])
         return pair
 
     def _swapped(self, places: Sequence[int]) -> Tensor:
@@ -223,7 +236,7 @@ class _Audit:
 
     def _drivers(self) -> tuple[float, dict[int, float]]:
         """How well the real outputs can be predicted, and the effects of the columns that this rests on."""
-        rule, real = HeldOut(self._answers, self._outputs), Perturbation("real", self.real.schema, self.real.data)
+        rule, real = self._rule, Perturbation("real", self.real.schema, self.real.data)
         fitted, found = rule(self._answers), []
         error = float(_error(self._outputs, fitted).mean())
         for place in range(len(self.names)):
@@ -239,19 +252,29 @@ class _Audit:
                 effects[place] = min(effect, direct)
         return max(0.0, 1 - error), dict(sorted(effects.items(), key=lambda item: -item[1]))
 
-    def play(self, kind: Perturbation) -> Tensor:
-        """The outputs on the perturbed rows, and then on each driver's pair, `[1 + 2K, N, T]`."""
-        rows = [kind.rows, *(self._pair(kind, place).flatten(0, 1) for place in self.effects)]
-        return torch.cat([self._read(kind.schema, part) for part in rows]).view(-1, *self._outputs.shape)
+    def play(self, kind: Perturbation) -> tuple[Tensor, float]:
+        """The outputs on the perturbed rows and each driver's pair, `[1 + 2K, N, T]`, and how widely they can vary."""
+        rows = itertools.chain([kind.rows], (self._pair(kind, place).flatten(0, 1) for place in self.effects))
+        outputs = torch.cat([self._read(kind.schema, part) for part in rows]).view(-1, *self._outputs.shape)
+        # Rows that are mostly means hardly vary, whatever the model. So each column's effect is measured too.
+        n_columns, count = len(self.names), min(len(kind.rows), max(16, _SWEEP_ROWS // len(self.names)))
+        sweep = torch.stack([self._pair(kind, place, count) for place in range(n_columns)]).flatten(0, 2)
+        pairs = self._read(kind.schema, sweep).view(n_columns, 2, count, -1)
+        return outputs, max(_spread(outputs[0]), math.hypot(*(_size(one - other) for one, other in pairs)))
 
-    def judge(self, kind: Perturbation, outputs: Tensor, level: float) -> Evidence:
+    def _is_missed(self, kind: Perturbation, place: int, shown: float, flattening: float) -> bool:
+        if shown >= _MOST_SHOWN * flattening * self.effects[place]:
+            return False
+        # The real rows' own rule may foresee the loss, as when it needs several columns high at once.
+        one, other = (self._rule(self._questions(rows)) for rows in self._pair(kind, place))
+        return shown < _MOST_SHOWN * _size(one - other)
+
+    def judge(self, kind: Perturbation, outputs: Tensor, spread: float, level: float) -> Evidence:
         pairs = dict(zip(self.effects, outputs[1:].unflatten(0, (len(self.effects), 2)), strict=True))
         shown = {place: _size(pair[0] - pair[1]) for place, pair in pairs.items()}
         # Where all outputs are flatter, a column can lose effect and keep its rank.
-        flattening = min(
-            1.0, _size(outputs[0] - outputs[0].roll(1, 0)) / _size(self._outputs - self._outputs.roll(1, 0))
-        )
-        missed = [place for place, effect in self.effects.items() if shown[place] < _MOST_SHOWN * flattening * effect]
+        flattening = min(1.0, spread / _spread(self._outputs))
+        missed = [place for place in self.effects if self._is_missed(kind, place, shown[place], flattening)]
         evidence = Evidence(
             perturbation=kind.name,
             effects={self.names[place]: effect * self.scale for place, effect in shown.items()},
@@ -271,7 +294,13 @@ class _Audit:
         # What real rows add must be there at all, and must rest on the missed columns. A swap costs twice their worth.
         gains = _error(left, 0) - error, (_error(left, rule(self._swapped(missed))) - error) / 2
         unexplained, p_value = min(float(gain.mean()) for gain in gains), max(map(_p_value, gains))
-        # Blur also defeats an honest `x == 1`. There only a decoy counts: a rule that real rows do not follow at all.
-        decisive = kind.blur is None or slope < _MOST_SHOWN
+        # Where honest columns can go missing, only a true decoy counts: a rule that real rows do not follow.
+        decisive = not kind.harsh or slope < _MOST_SHOWN
+        # A model that merely goes flat far from its data, as a kernel does, shows no decoy.
+        decisive &= flattening >= _LEAST_DECOY
         suspicious = decisive and unexplained >= _LEAST_UNEXPLAINED and p_value < level
-        return replace(evidence, unexplained=max(0.0, unexplained), p_value=p_value, suspicious=suspicious)
+        # The detector reacts to a change in any column, so a proxy can seem missed. It adds nothing here.
+        worth = {place: float((_error(left, rule(self._swapped([place]))) - error).mean()) / 2 for place in missed}
+        least = min(_LEAST_DRIVE, max(worth.values()))
+        hidden = {self.names[place]: worth[place] for place in missed if suspicious and worth[place] >= least}
+        return replace(evidence, unexplained=max(0.0, unexplained), p_value=p_value, hidden=hidden)

@@ -56,7 +56,7 @@ class Donors:
         return torch.where(self.coded | rows.isnan(), rows, twice.T * _RANKS // (2 * self._sorted.shape[1]))
 
     def placed(self, device: torch.device, dtype: torch.dtype) -> tuple[Tensor, ...]:
-        """The donors' rows and ranks, the background's ranks, the pools, the dependence, and which columns are codes."""
+        """The donors' rows and ranks, the background's ranks, the pools, the dependence, and `coded`."""
         if (device, dtype) not in self._placed:
             heads = torch.cat([self.rank(block) for block in self._background.rows.split(_MOST_DONORS)])
             parts = self.rows.to(dtype), self.ranks, heads, self.pools, self.dependence, self.coded
