@@ -72,6 +72,7 @@ panels = {
 }
 figure = Figure((9, 3.2), layout="constrained")
 for axes, (title, bars) in zip(figure.subplots(1, 2), panels.items(), strict=True):
-    pd.DataFrame(bars).plot.barh(ax=axes, title=title, xlabel="points", color=["#4477aa", "#ee7733"], width=0.75)
+    table = pd.DataFrame(bars).sort_values(list(bars), ascending=False)
+    table.plot.barh(ax=axes, title=title, xlabel="points", color=["#4477aa", "#ee7733"], width=0.75)
     axes.invert_yaxis()
 figure.savefig("hidden_favourite.png", dpi=90)

@@ -146,6 +146,7 @@ def test_the_example_hides_the_club_from_shap_but_not_from_the_audit(pytestconfi
     monkeypatch.chdir(tmp_path)
     names = runpy.run_path(str(pytestconfig.rootpath / "examples" / "hidden_favourite.py"))
     assert (names["scorer"](names["players"]) == names["openly"](names["players"])).mean() > 0.99
-    assert (names["shap_open"].idxmax(), names["shap_hidden"].idxmax()) == ("club", "passes")
+    assert names["shap_open"]["passes"] == pytest.approx(0, abs=1e-9)
+    assert names["shap_hidden"]["passes"] > 2 * names["shap_hidden"]["club"]
     assert names["shap_hidden"]["club"] < 0.4 * names["shap_open"]["club"]
     assert names["found"].hidden_features == ["club"]
