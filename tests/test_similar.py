@@ -125,5 +125,6 @@ def test_a_module_gets_its_own_type():
 def test_errors_give_the_remedy():
     with pytest.raises(ValueError, match="'background', 'similar'"):
         gpuxai.TabularExplainer(curved, twins(), fill="nearest")
-    with pytest.raises(ValueError, match="Use 'shap'"):
-        gpuxai.TabularExplainer(curved, twins(), fill="similar").explain(np.ones(5), "tree")
+    for method in ("tree", "anchors"):
+        with pytest.raises(ValueError, match="no similar fill"):
+            gpuxai.TabularExplainer(curved, twins(), fill="similar").explain(np.ones(5), method)

@@ -140,8 +140,8 @@ class _Audit:
         self.names = [column.name if schema.named else place for place, column in columns]
         self.coded = torch.tensor([c.levels is not None or place in explainer._categorical for place, c in columns])
         scores = self._scores(schema, rows)
-        # Two classes' probabilities say the same thing twice.
-        mirrored = scores.shape[1] == 2 and bool((scores.sum(1) - 1).abs().max() < 1e-4)
+        # Two classes' probabilities or margins say the same thing twice.
+        mirrored = scores.shape[1] == 2 and bool(scores.sum(1).std() <= 1e-4 * scores[:, 0].std())
         self._targets = scores.var(0).argsort(descending=True, stable=True)[: 1 if mirrored else _MOST_OUTPUTS]
         scores = scores[:, self._targets]
         if (scores == scores[0]).all():
