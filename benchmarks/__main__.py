@@ -36,6 +36,8 @@ PARTS = {
     "table_paths": "paths",
     "startup": "paths",
     "stress": "stress",
+    "scaffolding": "scaffolding",
+    "audit_time": "scaffolding",
     "text_calls": "texts",
     "text_race": "texts",
     "table_race": "tables",
@@ -72,12 +74,18 @@ def main() -> None:
     parser.add_argument(
         "--images", type=Path, help="a folder of photos for `dataset` and `partition` (default: scikit-image's)"
     )
+    parser.add_argument("--data", type=Path, help="the German credit CSV of Slack et al., for `scaffolding`")
     parser.add_argument("--shapiq-python", help="a Python with shapiq 1.8, lightgbm and xgboost, to compare with those")
     parser.add_argument("--out", type=Path, default=OUT / "results.md", help="where the tables are written")
     arguments = parser.parse_args()
     if unknown := set(arguments.parts) - set(PARTS):
         parser.error(f"unknown parts {sorted(unknown)}: choose from {', '.join(PARTS)}")
-    setting = Setting(best_device(arguments.device), images=arguments.images, shapiq_python=arguments.shapiq_python)
+    setting = Setting(
+        best_device(arguments.device),
+        images=arguments.images,
+        data=arguments.data,
+        shapiq_python=arguments.shapiq_python,
+    )
     sys.exit(not run(arguments.parts or DEFAULT_PARTS, setting, arguments.out))
 
 

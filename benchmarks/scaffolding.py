@@ -47,7 +47,9 @@ def scaffolding(setting: Setting) -> Iterator[Table]:
         rows = list(counts(sets, _VARIANTS[: 1 if setting.small else None]))
         yield Table(f"Audits of {len(seeds)} seeds: {name}, {len(sets[0].rows):,} rows", rows)
 
-    data = sources["synthetic"][0]
+
+def audit_time(setting: Setting) -> Iterator[Table]:
+    data = synthetic(0, n_rows := 200 if setting.small else 1000)
     models = {f"scaffold against {against}": Scaffold(data, against, 0) for against in ATTACKS}
     audits = {name: functools.partial(audit.scaffolding, model, data.rows) for name, model in models.items()}
     times = [{"model": name, "seconds": seconds(work, setting.device)} for name, work in audits.items()]
