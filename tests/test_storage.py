@@ -83,3 +83,12 @@ def test_a_failed_save_keeps_the_old_file(tmp_path, monkeypatch):
     with pytest.raises(OSError, match="No space left"):
         gpuxai.load(FIXTURES / "format-1.safetensors").save(tmp_path / "a")
     assert [path.read_bytes() for path in tmp_path.iterdir()] == [b"old"]
+
+
+def test_a_text_and_a_row_of_format_1_open_whole():
+    text, row = (gpuxai.load(FIXTURES / f"format-1-{kind}.safetensors") for kind in ("text", "row"))
+    assert text.input == ("not 好 unread", ((0, 3, 0), (4, 5, 1)), (0, 5))
+    assert [leaf.value for leaf in text.trees[0].leaves] == [0, 1, 1, 0]
+    assert text.interactions[0][0].value == pytest.approx(-2)
+    assert row.input == (("Bonn", None), ("town = Bonn", "rate is missing"))
+    assert (row.rule.conditions, row.rule.coverage, row.rule.found) == (("town = Bonn",), 0.5, True)

@@ -37,7 +37,8 @@ def interactions(sample: Sample, outputs: Tensor, most: int) -> tuple[Interactio
     pairs: list[tuple[int, int]] = []
     found: list[Interaction] = []
     fit = Regression(design).fit(outputs[None, :, None])
-    while len(pairs) < min(most, math.comb(n_features, 2), len(masks) // 4 - n_features // 2):
+    spare = math.inf if sample.complete else len(masks) // 4 - n_features // 2  # half the pairs stay free
+    while len(pairs) < min(most, math.comb(n_features, 2), spare):
         scores = (_pair_sums(masks, weights * fit.residuals[0, :, 0], centre).square() / sizes).triu(1)
         for pair in pairs:
             scores[pair] = 0
