@@ -35,7 +35,7 @@ def _row(case: str, ours: Work, peers: Work, device: torch.device) -> dict[str, 
     contenders = {**ours, **peers}
     times = {name: seconds(work, device) for name, work in contenders.items()}
     first = times[next(iter(ours))]
-    times |= race({name: work for name, work in contenders.items() if times[name] < 2}, 3, device)
+    times |= race({name: work for name, work in contenders.items() if times[name] < 1}, 3, device)
     fastest = min(peers, key=times.__getitem__)
     row = {"case": case, "first call": first} | {name: times[name] for name in ours}
     return row | {
@@ -65,7 +65,9 @@ def _image_row(case: str, device: torch.device, side: int, n_features: int, n_ta
     }
     # Each peer explains one target here. shap and lime would add a solve for each other one, and captum a whole run.
     task = Task(lambda x: net(x).softmax(1), image, image.mean((1, 2), keepdim=True), segments, 0, budget, size)
-    return _row(case, ours, {name: functools.partial(peer, task) for name, peer in PEERS.items()}, device)
+    # lime and captum take minutes on the largest sizes, and are the slower on all others.
+    peers = PEERS if side * n_features < 20_000 else {"shap KernelExplainer": PEERS["shap KernelExplainer"]}
+    return _row(case, ours, {name: functools.partial(peer, task) for name, peer in peers.items()}, device)
 
 
 def image_paths(setting: Setting) -> Iterator[Table]:
@@ -110,7 +112,7 @@ def _table_rows(n_columns: int, n_items: int, device: torch.device) -> Iterator[
     with warnings.catch_warnings(action="ignore"):
         model.fit(table, table[:, 0] * table[:, 1] + table[:, :8].sum(1) > 0)
     rows, background = table[-n_items:], table[: 100 if n_columns < 100 else 10]
-    few, kernel = rows[:20], shap.KernelExplainer(lambda x: model.predict_proba(x)[:, 1], background)
+    few, kernel = rows[:10], shap.KernelExplainer(lambda x: model.predict_proba(x)[:, 1], background)
     tabular = LimeTabularExplainer(table, feature_selection="none", random_state=0)
     peers: Work = {
         "shap": lambda: kernel.shap_values(few, l1_reg=False, silent=True),
@@ -140,7 +142,7 @@ def _table_rows(n_columns: int, n_items: int, device: torch.device) -> Iterator[
 def table_paths(setting: Setting) -> Iterator[Table]:
     sizes = [(10, 1)] if setting.small else [(10, 1), (30, 1), (1000, 1), (30, 2000)]
     rows = [row for n_columns, n_items in sizes for row in _table_rows(n_columns, n_items, setting.device)]
-    yield Table("Seconds with a scikit-learn MLP pipeline. Of 2,000 rows, the peers' time is scaled from 20", rows)
+    yield Table("Seconds with a scikit-learn MLP pipeline. Of 2,000 rows, the peers' time is scaled from 10", rows)
 
 
 def startup(setting: Setting) -> Iterator[Table]:

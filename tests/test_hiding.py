@@ -11,6 +11,7 @@ from torchvision import transforms
 
 import gpuxai
 from gpuxai import ImageExplainer, Shap
+from gpuxai_kernels import make_renderer
 from tests import oracles
 from tests.oracles import Recorder
 
@@ -181,3 +182,13 @@ def test_a_megapixel_multispectral_image():
 def test_colours_are_not_guessed_for_a_normalised_input(image, options):
     with pytest.raises(ValueError, match="preprocess="):
         ImageExplainer(oracles.conv_net(), **options).explain(image - 0.5)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.uint8])
+def test_a_large_map_with_repeated_lines_is_rendered_exactly(dtype):
+    feature = torch.randint(5, (9, 300)).repeat_interleave(31, 0)
+    kept, hidden = torch.randint(99, (2, 3, 279, 1, 300)).to(dtype)
+    masks = torch.rand(11, 5) < 0.5
+    assert torch.equal(
+        make_renderer(kept, hidden, feature)(masks), torch.where(masks[:, feature][:, None, :, None], kept, hidden)
+    )

@@ -326,3 +326,12 @@ def test_lime_sees_an_outlier_and_prints_true_conditions():
     assert result.values[0].tolist() == pytest.approx([1, 0], abs=1e-4)
     assert result.labels[0] == "a = 99"
     assert eval(result.labels[1], {"b": 48.8501})
+
+
+def test_the_model_and_the_program_keep_their_threads():
+    before, seen = torch.get_num_threads(), set()
+    torch.set_num_threads(2)
+    TabularExplainer(lambda rows: seen.add(torch.get_num_threads()) or total(rows), data(5, 3)).explain([1, 2, 3])
+    seen.add(torch.get_num_threads())
+    torch.set_num_threads(before)
+    assert seen == {2}

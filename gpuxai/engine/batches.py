@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from gpuxai.engine.devices import threads
 from gpuxai.game import Format, Masker, Rows
 
 
@@ -84,6 +85,7 @@ class Batcher:
 
     def __init__(self, size: int, advance: Callable[[float], Any]) -> None:
         self.size = size
+        self.model_threads: int | None = None  # to give back to the model, while the rest runs on fewer
         self._advance = advance
 
     def run(self, runner: Runner, jobs: Sequence[Job]) -> list[Tensor]:
@@ -101,7 +103,8 @@ class Batcher:
             try:
                 renderers = {i: renderers.get(i) or jobs[i].masker.renderer(runner.format) for i, _ in spans}
                 batch = jobs[index].masker.join([renderers[i](tasks[i].rows(rows)) for i, rows in padded])
-                scores = runner.forward(batch).to(runner.format.device)
+                with threads(self.model_threads):
+                    scores = runner.forward(batch).to(runner.format.device)
             except (RuntimeError, MemoryError) as error:
                 self.halve(self.size if runner.fixed_shape else n_rows, error)
                 continue

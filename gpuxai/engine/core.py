@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import nullcontext
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from typing import Any, cast
 
@@ -13,6 +13,7 @@ from gpuxai.engine import probe
 from gpuxai.engine.batches import Batcher, Job, Runner
 from gpuxai.engine.cost import CHEAP, counting
 from gpuxai.engine.decisions import decide
+from gpuxai.engine.devices import threads
 from gpuxai.engine.folding import FoldFinder
 from gpuxai.engine.model import Model, Tuning
 from gpuxai.engine.outputs import Readout, Target, column_names, resolve_targets
@@ -45,6 +46,18 @@ class Engine:
         self._batcher = Batcher(model.batch_size or masker.batch_size(self._device), advance)
         self._given = model.variant(self._device)
         self._folds: dict[nn.Conv2d, nn.Module] = {}
+        self._foreign = False  # the model runs in another library, such as NumPy
+
+    @contextmanager
+    def working(self, n_features: int) -> Iterator[None]:
+        """For the work between a foreign model's calls.
+
+        That library's threads spin on after each call, and PyTorch's then take several times as long as one would.
+        """
+        alone = self._foreign and n_features <= 256
+        self._batcher.model_threads = torch.get_num_threads() if alone else None
+        with threads(1 if alone else None):
+            yield
 
     def accepts(self, masker: Masker) -> bool:
         """Whether the model runs on this masker's rows. It costs one call."""
@@ -79,6 +92,11 @@ class Engine:
         gives_logits = self._model.gives_logits or work.gave(probed[-1])
         shape = maskers[0].shape  # of an image, each element of which takes as long to render as six multiply-adds
         cheap = len(shape) > 1 and work.is_slight(sum(map(len, probed)), CHEAP - 6 * math.prod(shape))
+        # Where the model does less than rendering does, a CPU gains nothing by another layout or type.
+        idle = self._device.type == "cpu" and work.is_slight(sum(map(len, probed)), 32 * math.prod(shape))
+        self._foreign = (
+            not work.total and maskers[0].cheap and self._model.module is None and self._device.type == "cpu"
+        )
         repeats = [scores[-1:] for scores in probed]
         # Where the model's mode is unknown, ask again in other company, which shows up a batch norm in training.
         if getattr(self._model.module, "training", True):
@@ -96,7 +114,8 @@ class Engine:
             game.n_evals += len(repeated)
             game.cheap = cheap or entry.masker.cheap
             game.exact = entry.budget >= 1 << entry.masker.n_features
-            game.tunable = entry.budget >= probe.LEAST_TUNED_BUDGET or self._model.precision not in ("auto", "full")
+            worth_it = entry.budget >= probe.LEAST_TUNED_BUDGET and not idle
+            game.tunable = worth_it or self._model.precision not in ("auto", "full")
             games.append(game)
         averaged = [game for game in games if game.masker.n_backgrounds > 1]
         bases = self._batcher.run(

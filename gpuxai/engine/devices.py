@@ -2,6 +2,8 @@
 
 import os
 import platform
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import torch
 
@@ -39,3 +41,17 @@ def best_device(wanted: str | torch.device | None) -> torch.device:
         own = check_device(f"cuda:{os.environ['LOCAL_RANK']}")
         torch.cuda.set_device(own)  # so that a factory's .cuda() means this one too
     return check_device(wanted)
+
+
+@contextmanager
+def threads(count: int | None) -> Iterator[None]:
+    """PyTorch's threads on the CPU, for a while. None leaves them as they are."""
+    before = torch.get_num_threads()
+    if count is None or count == before:
+        yield
+        return
+    torch.set_num_threads(count)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(before)

@@ -155,7 +155,8 @@ class Explainer(ABC):
             games = self._open(engine, items, raw)
             items = [replace(item, masker=game.masker) for item, game in zip(items, games, strict=True)]
             output = "raw" if raw and not callable(self._model.output) else self.output
-            return explain_games(engine, games, items, request, output)
+            with engine.working(max(game.n_features for game in games)):
+                return explain_games(engine, games, items, request, output)
 
     def _play(self, items: Sequence[Item], masks: Sequence[Tensor]) -> list[Tensor]:
         """The targets' outputs `[M, T]` on given masks of inputs of one kind."""

@@ -4,12 +4,15 @@ import functools
 import warnings
 from collections.abc import Callable
 
+import numpy as np
 import torch
 from torch import Tensor
 
 Renderer = Callable[[Tensor], Tensor]
 
 _INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+# A larger batch is new memory every time. NumPy asks for huge pages, which are several times quicker to touch.
+_LARGE_BYTES = 1 << 25
 
 
 def make_renderer(kept: Tensor, hidden: Tensor, feature: Tensor) -> Renderer:
@@ -24,8 +27,12 @@ def make_renderer(kept: Tensor, hidden: Tensor, feature: Tensor) -> Renderer:
 
 def torch_renderer(kept: Tensor, hidden: Tensor, feature: Tensor) -> Renderer:
     """Floats are chosen by `lerp`, which is exact at 0 and 1, and integers by their bits: `where` is slow on a CPU."""
+    shape, copies = (1, len(feature), 1, feature.shape[1]), None
+    if feature.is_cpu and feature.numel() > 1 << 16:  # in a large map, most lines may equal the one above
+        fresh = torch.cat([torch.ones(1, dtype=torch.bool), (feature[1:] != feature[:-1]).any(1)])
+        if 2 * fresh.sum() < len(fresh):
+            feature, copies = feature[fresh], fresh.cumsum(0) - 1
     index = feature.long().reshape(1, -1)
-    shape = (1, len(feature), 1, feature.shape[1])
 
     def look_up(masks: Tensor) -> Tensor:
         """The slow step, so eight masks share it, as the bits of a byte."""
@@ -33,11 +40,15 @@ def torch_renderer(kept: Tensor, hidden: Tensor, feature: Tensor) -> Renderer:
         groups, bits = rows // 8, (1 << rows % 8).byte()[:, None]
         packed = bits.new_zeros(((len(masks) + 7) // 8, masks.shape[1])).index_add_(0, groups, masks * bits)
         keep = packed.gather(1, index.expand(len(packed), -1)).index_select(0, groups)
-        return keep.bitwise_and_(bits).clamp_max_(1).view(-1, *shape)
+        keep = keep.bitwise_and_(bits).clamp_max_(1).view(len(masks), *feature.shape)
+        return (keep if copies is None else keep.index_select(1, copies)).view(-1, *shape)
 
     def render_floats(masks: Tensor) -> Tensor:
         keep = look_up(masks).to(kept.dtype)
-        return torch.lerp(hidden, kept, keep, out=keep if kept.shape == shape else None)
+        out = keep if kept.shape == shape else None
+        if kept.is_cpu and (size := len(masks) * kept.nbytes) > _LARGE_BYTES:
+            out = torch.from_numpy(np.empty(size, np.uint8)).view(kept.dtype).view(-1, *kept.shape)
+        return torch.lerp(hidden, kept, keep, out=out)
 
     if kept.is_floating_point():
         return render_floats
