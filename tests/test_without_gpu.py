@@ -132,7 +132,7 @@ def test_waits_do_not_grow_with_the_batches(image, method):
     assert few == many
 
 
-@pytest.mark.parametrize("method", [Shap(), Lime()])
+@pytest.mark.parametrize("method", [Shap(estimator="surrogate"), Lime(estimator="surrogate")])
 def test_the_surrogate_never_waits(image, method, monkeypatch):
     def watched(*arguments):
         refine(*arguments)  # draws the masks and finds the neighbours, which is work for the host

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from gpuxai.engine import probe
 from gpuxai.engine.batches import Batcher, Job, Runner
-from gpuxai.engine.cost import CHEAP, counting
+from gpuxai.engine.cost import CHEAP, IDLE, counting
 from gpuxai.engine.decisions import decide
 from gpuxai.engine.devices import threads
 from gpuxai.engine.folding import FoldFinder
@@ -93,7 +93,7 @@ class Engine:
         shape = maskers[0].shape  # of an image, each element of which takes as long to render as six multiply-adds
         cheap = len(shape) > 1 and work.is_slight(sum(map(len, probed)), CHEAP - 6 * math.prod(shape))
         # Where the model does less than rendering does, a CPU gains nothing by another layout or type.
-        idle = self._device.type == "cpu" and work.is_slight(sum(map(len, probed)), 32 * math.prod(shape))
+        idle = self._device.type == "cpu" and work.is_slight(sum(map(len, probed)), IDLE * math.prod(shape))
         self._foreign = (
             not work.total and maskers[0].cheap and self._model.module is None and self._device.type == "cpu"
         )

@@ -15,6 +15,7 @@ from gpuxai.estimation.sampling import safe_budget
 # Multiply-adds a row. The first takes about as long as the surrogate does for one mask. Below the second, the four
 # calls that a call with the surrogate is worth take less.
 LEAST_COSTLY, CHEAP = 25_000_000, 2_500_000
+IDLE = 32  # multiply-adds for each element of the input; below it, rendering is the greater part of the work
 _WEIGHTED = (torch.nn.functional.linear, torch.conv1d, torch.conv2d, torch.conv3d)
 
 
