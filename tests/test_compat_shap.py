@@ -241,7 +241,6 @@ def test_columns_without_names_are_matched_by_place():
     bare = pd.DataFrame(table(4, 3))
     named = bare.set_axis(list("abc"), axis=1)
     for background, rows in ((named, bare), (bare, named), (named, bare.iloc[0])):
-        ours, theirs = (
-            one.KernelExplainer(network(3), background).shap_values(rows, silent=True) for one in (shap, peer)
-        )
+        ours = shap.KernelExplainer(network(3), background).shap_values(rows, silent=True)
+        theirs = peer.KernelExplainer(network(3), np.asarray(background)).shap_values(np.asarray(rows), silent=True)
         np.testing.assert_allclose(ours, theirs, atol=1e-9)

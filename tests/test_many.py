@@ -213,7 +213,9 @@ def test_the_death_of_a_worker_loses_no_input():
 def test_ctrl_c_leaves_no_worker_and_the_model_as_found(image):
     model, calls = conv_net(), itertools.count()
     before = {name: tensor.clone() for name, tensor in model.state_dict().items()}
-    hook = model.register_forward_hook(lambda *_: signal.raise_signal(signal.SIGINT) if next(calls) == 3 else None)
+    hook = model.register_forward_hook(
+        lambda *_: signal.default_int_handler(signal.SIGINT, None) if next(calls) == 3 else None
+    )
     explainer = ImageExplainer(model, segments="grid", n_segments=9, batch_size=16)
     with pytest.raises(KeyboardInterrupt):
         list(explainer.explain_many([image] * 40, workers=2))
