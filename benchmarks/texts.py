@@ -125,7 +125,7 @@ def errors(method: str, review: str, device: torch.device) -> tuple[Truth, float
     (text, calls, n_seeds), predict = REVIEWS[review], _remembered(predictor(device))
     truth, explainer, seeds = _truth(method, predict, text, calls), gpuxai.TextExplainer(predict), range(n_seeds)
     options = {"shap": gpuxai.Shap, "lime": gpuxai.Lime}[method](estimator="surrogate")  # the default with a tokenizer
-    least = 2 * len(text.split()) + 2
+    least = 2 * len(text.split()) + 2 if method == "shap" else 5 * len(text.split()) // 2
     ours = {
         budget: statistics.fmean(
             truth.error(explainer.explain(text, options, target=1, budget=budget, seed=s).values[0]) for s in seeds
@@ -144,7 +144,7 @@ def _ours(setting: Setting) -> Callable[..., gpuxai.Explanation]:
 def text_calls(setting: Setting) -> Iterator[Table]:
     ours, predict, rows = _ours(setting), predictor(setting.device), []
     for review, (text, _, _) in REVIEWS.items():
-        budget = 500 if text is SHORT else 402
+        budget = 500
         contenders: dict[str, Callable[[], object]] = {
             "gpuxai": functools.partial(ours, text, "lime", budget=budget),
             "lime": functools.partial(_lime, predict, text, budget),

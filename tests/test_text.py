@@ -190,3 +190,8 @@ def test_a_pipeline_is_explained_as_it_scores(bert, function):
         scored["label"],
         pytest.approx(scored["score"], abs=1e-5),
     )
+
+
+def test_lime_refuses_a_budget_that_would_give_a_long_text_noise():
+    with pytest.raises(ValueError, match="the least is 100"):
+        TextExplainer(sentiment).explain("good " * 40, "lime", budget=82)

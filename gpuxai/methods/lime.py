@@ -11,7 +11,7 @@ from gpuxai.estimation.laws import BinLaw, CoinLaw, SizeLaw
 from gpuxai.estimation.nonlinear import interactions, local_tree
 from gpuxai.estimation.rounds import estimate
 from gpuxai.estimation.sampling import Law
-from gpuxai.game import Attribution, Bins, Effort, Features, Player
+from gpuxai.game import Attribution, Bins, Budgets, Effort, Features, Player
 from gpuxai.methods.least_squares import LeastSquares
 
 _SELECTIONS = {"forward": selection.forward, "highest_weights": selection.highest_weights}
@@ -48,6 +48,13 @@ class Lime(LeastSquares):
         object.__setattr__(self, "interactions", whole_number("interactions", self.interactions, 0, 100))
         one_of("selection", self.selection, ("auto", *_SELECTIONS))
         super().__post_init__()
+
+    def budgets(self, features: Features) -> Budgets:
+        budgets, n_features = super().budgets(features), features.n_features
+        if features.law != "sizes" or n_features < 16:
+            return budgets
+        # Half of a text's masks have almost no weight. Near 2D the rest barely fix the line, or its error bars.
+        return budgets._replace(least=5 * n_features // 2)
 
     def _law(self, features: Features) -> Law | BinLaw:
         if isinstance(features.law, Bins):

@@ -35,7 +35,9 @@ def torch_renderer(kept: Tensor, hidden: Tensor, feature: Tensor) -> Renderer:
     index = feature.long().reshape(1, -1)
 
     def look_up(masks: Tensor) -> Tensor:
-        """The slow step, so eight masks share it, as the bits of a byte."""
+        if kept.is_floating_point() and len(masks) < 32 and copies is None:
+            return masks.to(kept.dtype).gather(1, index.expand(len(masks), -1)).view(-1, *shape)
+        # This is the slow step, so where there are many masks, eight share it as the bits of a byte.
         rows = torch.arange(len(masks), device=masks.device)
         groups, bits = rows // 8, (1 << rows % 8).byte()[:, None]
         packed = bits.new_zeros(((len(masks) + 7) // 8, masks.shape[1])).index_add_(0, groups, masks * bits)
