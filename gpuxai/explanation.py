@@ -124,6 +124,14 @@ class Explanation:
             raise ValueError(f"Target {target!r} was not explained. Choose from {explained}, or explain it too.")
         return known.index(target)
 
+    def _side(self, target: int | str) -> tuple[str, int, int]:
+        """A target's name, row and sign. Of two mirrored classes, the one not explained is the first row negated."""
+        pair = self.record.mirrored or ()
+        index = pair.index(target) if target in pair else target
+        if pair and index in (0, 1) and index not in self.targets:
+            return pair[int(index)], 0, -1
+        return self.target_names[row := self.row(target)], row, 1
+
     def top(self, k: int = 5, target: int | str | None = None) -> list[Feature]:
         """The `k` features of greatest absolute value, greatest first."""
         row = self.row(target)

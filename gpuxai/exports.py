@@ -88,17 +88,14 @@ def _aligned(explanations: list[Explanation], target: int | str | None) -> list[
 
 def _only(one: Explanation, target: int | str) -> Explanation:
     """With the fields that are exported narrowed to one target, which may be the mirror image of that explained."""
-    pair = one.record.mirrored or ()
-    index = pair.index(target) if target in pair else target
-    mirror = bool(pair) and index in (0, 1) and index not in one.targets
-    row, sign = 0 if mirror else one.row(target), -1 if mirror else 1
+    name, row, sign = one._side(target)
     return replace(
         one,
         values=sign * one.values[[row]],
         stderr=None if one.stderr is None else one.stderr[[row]],
         pixel_values=None if one.pixel_values is None else sign * one.pixel_values[[row]],
-        base=sign * one.base[[row]] + mirror * one.record.mirror_sum,
-        target_names=(pair[int(index)] if mirror else one.target_names[row],),
+        base=sign * one.base[[row]] + (sign < 0) * one.record.mirror_sum,
+        target_names=(name,),
     )
 
 

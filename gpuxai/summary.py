@@ -175,14 +175,10 @@ def _check_alike(one: Explanation, first: Explanation) -> None:
 
 def _facing(one: Explanation, target: int | str | None) -> tuple[str, Tensor]:
     """The class that is summarised, and the values for it."""
-    pair = one.record.mirrored
-    if pair is not None and one.rule is None:
-        wanted = 1 if target is None else pair.index(target) if target in pair else target
-        if wanted in (0, 1) and wanted not in one.targets:
-            return pair[int(wanted)], -one.values[0].double()
-        target = wanted
-    row = one.row(target)
-    return one.target_names[row], one.values[row].double()
+    if one.record.mirrored and one.rule is None:
+        name, row, sign = one._side(1 if target is None else target)
+        return name, sign * one.values[row].double()
+    return one.target_names[row := one.row(target)], one.values[row].double()
 
 
 def submodular_pick(weights: Sequence[Mapping[Any, float]], k: int) -> list[int]:

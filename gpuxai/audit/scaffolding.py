@@ -160,7 +160,7 @@ class _Audit:
         with model.evaluating(model.device(home)):
             engine = Engine(model, masker)
             forms = self._explainer._alternatives(masker)
-            form = next((form for form in forms[:-1] if engine.accepts(form)), forms[-1])
+            form = forms[engine.first_accepted(forms)]
             (scores,) = engine.scores(form, [torch.zeros(rows.shape, dtype=torch.bool)], [torch.arange(len(rows))])
         self.n_evals += len(rows)
         if not scores.isfinite().all():

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass, replace
 from typing import Any, cast
 
@@ -59,13 +59,13 @@ class Engine:
         with threads(1 if alone else None):
             yield
 
-    def accepts(self, masker: Masker) -> bool:
-        """Whether the model runs on this masker's rows. It costs one call."""
-        try:
-            self._scores([masker], [torch.ones((1, masker.n_features), dtype=torch.bool)])
-        except (RuntimeError, ValueError, TypeError, IndexError, AssertionError):
-            return False
-        return True
+    def first_accepted(self, forms: Sequence[Masker]) -> int:
+        """The place of the first form whose rows the model runs on, at a call each. The last is taken untried."""
+        for place, masker in enumerate(forms[:-1]):
+            with suppress(RuntimeError, ValueError, TypeError, IndexError, AssertionError):
+                self._scores([masker], [torch.ones((1, masker.n_features), dtype=torch.bool)])
+                return place
+        return len(forms) - 1
 
     def _scores(self, maskers: Sequence[Masker], masks: Sequence[Tensor]) -> list[Tensor]:
         jobs = [Job(masker, rows, _unchanged, averaged=False) for masker, rows in zip(maskers, masks, strict=True)]

@@ -171,14 +171,13 @@ class Explainer(ABC):
 
     def _open(self, engine: Engine, items: Sequence[Item], raw: bool = False) -> list[ProbedGame]:
         forms = [self._alternatives(item.masker) for item in items]
-        last = len(forms[0]) - 1
-        choice = next((place for place in range(last) if engine.accepts(forms[0][place])), last)
+        choice = engine.first_accepted(forms[0])
         entries = [
             Entry(form[choice], self._unambiguous(item.target), item.budget)
             for item, form in zip(items, forms, strict=True)
         ]
         games = engine.open(entries, self.class_names, raw)
-        games[0].n_evals += min(choice + 1, last)
+        games[0].n_evals += min(choice + 1, len(forms[0]) - 1)
         return games
 
     def _identity(self, witness: Item) -> dict[str, Any]:

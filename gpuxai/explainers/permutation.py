@@ -97,7 +97,8 @@ def permutation_importance(
         progress_bar(progress, n_features * len(donors), "row") as advance,
     ):
         engine = Engine(model, shuffler, advance)
-        masker = next(filter(engine.accepts, explainer._alternatives(shuffler)[:-1]), shuffler)
+        forms = explainer._alternatives(shuffler)
+        masker = forms[engine.first_accepted(forms)]
         (game,) = engine.open([Entry(masker, None, 2)], None)
         (whole,) = engine.scores(masker, [masks[-1].expand(n_rows, -1)], [torch.arange(n_rows)])
         readout = replace(game.readout, targets=torch.arange(whole.shape[1], device=whole.device))

@@ -86,30 +86,26 @@ def _check_settings(store: Store, settings: dict[str, Any]) -> None:
             f"This process cannot see {str(store.folder)!r}. Put it on a disk that all machines share."
         )
     if changes := differences(stored, settings):
-        raise ValueError(
-            f"{str(store.folder)!r} holds a run made otherwise: {'; '.join(changes)}. "
-            "Resume it with the same model and options, or use another folder."
-        )
+        raise _made_otherwise(store, "; ".join(changes))
+
+
+def _made_otherwise(store: Store, how: str) -> ValueError:
+    return ValueError(
+        f"{str(store.folder)!r} holds a run made otherwise: {how}. "
+        "Resume it with the same model and options, or use another folder."
+    )
 
 
 def _check_model(explainer: Explainer, request: Request, inputs: Inputs, done: Sequence[str], store: Store) -> None:
     """A function shows no weights, and one test input may not tell two apart. So ask it again about real ones."""
     for name in done[:: len(done) // 8 + 1] if isinstance(request.method, MaskMethod) else ():
         stored = storage.read(store.path(name), pictures=False)
-        item = replace(
-            explainer._prepare(
-                inputs.fetch(name), stored.target_names if explainer._model.classes else stored.targets, request
-            ),
-            budget=2,
-        )
+        targets = stored.target_names if explainer._model.classes else stored.targets
+        item = replace(explainer._prepare(inputs.fetch(name), targets, request), budget=2)
         (now,) = explainer._play([item], [torch.ones((1, item.masker.n_features), dtype=torch.bool)])
-        if not torch.allclose(
-            now[0], stored.prediction.double(), rtol=0.01, atol=0.01 * float(stored.values.abs().sum())
-        ):
-            raise ValueError(
-                f"{str(store.folder)!r} holds a run made otherwise: the model gives other scores for {name!r}. "
-                "Resume it with the same model and options, or use another folder."
-            )
+        slack = 0.01 * float(stored.values.abs().sum())
+        if not torch.allclose(now[0], stored.prediction.double(), rtol=0.01, atol=slack):
+            raise _made_otherwise(store, f"the model gives other scores for {name!r}")
 
 
 def _plan(
