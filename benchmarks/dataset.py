@@ -23,7 +23,7 @@ from benchmarks.harness import Setting, Table, race, seconds
 from benchmarks.memory import in_new_process, peak_megabytes
 from benchmarks.peers import PEERS
 from benchmarks.speed import BARE, PLAIN, Size, bare_forward, peer_run, ready_batch
-from gpuxai.runs.folder import Folder
+from gpuxai.io.folder import Folder
 
 CPU = torch.device("cpu")
 _PHOTOS = ("chelsea.png", "coffee.png", "astronaut.png", "rocket.jpg", "motorcycle_left.png")

@@ -22,9 +22,9 @@ from benchmarks import subjects
 from benchmarks.accuracy import suite
 from benchmarks.harness import Setting, Table, race
 from benchmarks.peers import Array
-from gpuxai.game import default_batch_size
-from gpuxai.maskers.palette import Palette
-from gpuxai.maskers.segments import segment
+from gpuxai.core.game import default_batch_size
+from gpuxai.maskers.image.palette import Palette
+from gpuxai.maskers.image.segments import segment
 
 _DISTILBERT = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
 _REVIEW = "The plot wanders and the jokes are old, but the two leads are so warm that I left the cinema smiling."

@@ -20,10 +20,10 @@ import gpuxai
 from benchmarks import subjects
 from benchmarks.dataset import crops
 from benchmarks.harness import OUT, Setting, Table, race, seconds
+from gpuxai.core.game import default_batch_size
 from gpuxai.engine.variant import Variant
-from gpuxai.game import default_batch_size
-from gpuxai.maskers.files import read_image
-from gpuxai.runs.folder import Folder
+from gpuxai.io.folder import Folder
+from gpuxai.io.images import read_image
 
 PLAIN = gpuxai.Shap(estimator="regression")
 

@@ -24,8 +24,8 @@ from benchmarks import subjects, texts
 from benchmarks.harness import Setting, Table, race, seconds
 from benchmarks.peers import PEERS, Task
 from benchmarks.speed import BARE, bare_forward
-from gpuxai.game import default_batch_size
-from gpuxai.maskers.segments import segment
+from gpuxai.core.game import default_batch_size
+from gpuxai.maskers.image.segments import segment
 
 Work = Mapping[str, Callable[[], object]]
 

@@ -13,10 +13,10 @@ import gpuxai
 from benchmarks import subjects
 from benchmarks.harness import Setting, Table, geometric_mean, race, seconds
 from benchmarks.peers import PEERS, Task
+from gpuxai.core.game import default_batch_size
 from gpuxai.engine.devices import fast_dtypes
-from gpuxai.game import default_batch_size
-from gpuxai.maskers.palette import Palette
-from gpuxai.maskers.segments import segment
+from gpuxai.maskers.image.palette import Palette
+from gpuxai.maskers.image.segments import segment
 
 PLAIN = gpuxai.Shap(estimator="regression")
 SURROGATE = gpuxai.Shap(estimator="surrogate")

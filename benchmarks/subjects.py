@@ -12,7 +12,7 @@ from torchvision.transforms.functional import normalize, to_tensor
 
 from gpuxai.engine.folding import FoldFinder
 from gpuxai.engine.model import Model
-from gpuxai.maskers.files import read_image
+from gpuxai.io.images import read_image
 
 Network = Callable[[Tensor], Tensor]
 

@@ -19,7 +19,7 @@ from benchmarks.accuracy.suite import POOLS
 from benchmarks.accuracy.trials import Truth
 from benchmarks.harness import Setting, Table, race, seconds
 from benchmarks.peers import Array
-from gpuxai.estimation.laws import ShapleyLaw, SizeLaw
+from gpuxai.estimation.distributions import ShapleyLaw, SizeLaw
 from gpuxai.estimation.regression import Design, Regression
 from gpuxai.estimation.sampling import Floats, draw
 

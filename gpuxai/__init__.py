@@ -5,13 +5,14 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from gpuxai import audit, scorers
+    from gpuxai.core.explanation import Explanation
     from gpuxai.explainers.game import explain_game
     from gpuxai.explainers.image import ImageExplainer
     from gpuxai.explainers.permutation import permutation_importance
     from gpuxai.explainers.table import TabularExplainer
     from gpuxai.explainers.text import TextExplainer
-    from gpuxai.explanation import Explanation
-    from gpuxai.exports import to_shap
+    from gpuxai.io.exports import to_shap
+    from gpuxai.io.storage import load
     from gpuxai.methods import (
         Anchors,
         Banzhaf,
@@ -27,7 +28,6 @@ if TYPE_CHECKING:
     )
     from gpuxai.runs.reader import Run, open_run
     from gpuxai.runs.runner import run
-    from gpuxai.storage import load
     from gpuxai.summary import Summary, summarise
 
 __version__ = "0.1.0"
@@ -62,19 +62,19 @@ __all__ = [
 
 # Names load on first use, so that `gpuxai --help` need not wait for torch. Those not listed here are methods.
 _HOMES = {
-    "Explanation": "explanation",
+    "Explanation": "core.explanation",
     "ImageExplainer": "explainers.image",
     "Run": "runs.reader",
     "Summary": "summary",
     "TabularExplainer": "explainers.table",
     "TextExplainer": "explainers.text",
     "explain_game": "explainers.game",
-    "load": "storage",
+    "load": "io.storage",
     "open_run": "runs.reader",
     "permutation_importance": "explainers.permutation",
     "run": "runs.runner",
     "summarise": "summary",
-    "to_shap": "exports",
+    "to_shap": "io.exports",
 }
 
 

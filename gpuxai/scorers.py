@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from gpuxai.checks import whole_number
+from gpuxai.core.checks import whole_number
 
 
 def _part(result: Any, names: Sequence[str], scorer: str) -> Tensor:

@@ -9,9 +9,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from gpuxai.checks import whole_number
-from gpuxai.explanation import Z95, Cells, Explanation, Text
-from gpuxai.exports import import_extra
+from gpuxai.core.checks import whole_number
+from gpuxai.core.explanation import Z95, Cells, Explanation, Text
+from gpuxai.core.extras import import_extra
 from gpuxai.plots import text
 
 if TYPE_CHECKING:

@@ -10,7 +10,7 @@ from typer.testing import CliRunner
 
 import gpuxai
 from gpuxai.cli import app
-from gpuxai.maskers.documents import read_table
+from gpuxai.io.documents import read_table
 from tests.models import lender, loans, sentiment
 
 CLEAN = 'age,rate,town\n30,1.5,Köln\n41,,"a, b"\n'

@@ -11,9 +11,9 @@ from torch import nn
 from torch.testing import assert_close
 
 from gpuxai import ImageExplainer, Shap
+from gpuxai.core.game import Format
 from gpuxai.engine.folding import FoldFinder
 from gpuxai.engine.replica import Replica
-from gpuxai.game import Format
 from tests import oracles
 from tests.oracles import Recorder, conv_net, relative_squared_error
 

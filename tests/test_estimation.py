@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from torch.testing import assert_close
 
 from gpuxai import explain_game
-from gpuxai.estimation.laws import CoinLaw, ShapleyLaw
+from gpuxai.estimation.distributions import CoinLaw, ShapleyLaw
 from gpuxai.estimation.regression import Design, Regression, pad
 from gpuxai.estimation.sampling import draw
 from tests import oracles

@@ -8,7 +8,7 @@ import torch
 from matplotlib import pyplot
 
 import gpuxai
-from gpuxai.exports import to_shap
+from gpuxai.io.exports import to_shap
 
 ROWS = pd.DataFrame({"age": [1.0, 5, 2, 7, np.nan, 9], "town": list("xyzxyz"), "size": [3, 1, 4, 1, 5, 9]})
 TEXTS = ["  good film, <b>good</b> cast!", "a bad one"]

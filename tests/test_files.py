@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from gpuxai.maskers.files import read_image
+from gpuxai.io.images import read_image
 
 
 def saved(picture, path, **options):

@@ -14,7 +14,7 @@ from torchvision.transforms import v2
 from transformers import ViTImageProcessor
 
 from gpuxai import ImageExplainer, Shap
-from gpuxai.maskers.regions import neighbours
+from gpuxai.maskers.image.regions import neighbours
 from tests.oracles import Recorder, conv_net
 
 PLAIN = Shap(estimator="regression")

@@ -11,7 +11,7 @@ from torch.testing import assert_close
 
 import gpuxai
 from gpuxai import ImageExplainer, Occlusion, Rise, explain_game
-from gpuxai.maskers.regions import hierarchy
+from gpuxai.maskers.image.regions import hierarchy
 from gpuxai.methods import METHODS
 from tests import oracles
 from tests.oracles import Recorder, table_game

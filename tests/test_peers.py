@@ -12,7 +12,7 @@ from torch.testing import assert_close
 
 from gpuxai import ImageExplainer, Lime, explain_game
 from gpuxai.estimation import selection
-from gpuxai.estimation.laws import CoinLaw
+from gpuxai.estimation.distributions import CoinLaw
 from gpuxai.estimation.sampling import draw
 from tests import oracles
 

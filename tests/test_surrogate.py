@@ -7,7 +7,8 @@ from torch.testing import assert_close
 
 from benchmarks.accuracy.hostile import GAMES, error_over_plain
 from gpuxai import ImageExplainer, Lime, Shap, explain_game
-from gpuxai.estimation import process, surrogate
+from gpuxai.estimation import gaussian_process as process
+from gpuxai.estimation import surrogate
 from tests import oracles
 from tests.oracles import Recorder, classifier_game, relative_squared_error
 

@@ -14,16 +14,16 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from gpuxai import ImageExplainer, Lime, Shap, TabularExplainer, TextExplainer
+from gpuxai.core.game import Format
 from gpuxai.engine.batches import Batcher, Job, Runner
 from gpuxai.engine.model import Model, Tuning
 from gpuxai.engine.outputs import Readout
 from gpuxai.estimation import surrogate
-from gpuxai.estimation.laws import CoinLaw, ShapleyLaw
+from gpuxai.estimation.distributions import CoinLaw, ShapleyLaw
 from gpuxai.estimation.regression import Design, Regression
 from gpuxai.estimation.sampling import draw
 from gpuxai.explainers.request import Request
-from gpuxai.game import Format
-from gpuxai.maskers.image import ImageMasker
+from gpuxai.maskers.image.paint import ImageMasker
 from gpuxai_kernels import render
 from tests.oracles import conv_net
 

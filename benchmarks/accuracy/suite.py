@@ -15,10 +15,10 @@ from torch import Tensor, nn
 
 import gpuxai
 from benchmarks import subjects
-from gpuxai.game import Format, Rows
-from gpuxai.maskers.image import ImageMasker
-from gpuxai.maskers.preprocess import Preprocessor
-from gpuxai.maskers.reader import ImageReader
+from gpuxai.core.game import Format, Rows
+from gpuxai.maskers.image.paint import ImageMasker
+from gpuxai.maskers.image.preprocess import Preprocessor
+from gpuxai.maskers.image.reader import ImageReader
 
 TRUTH = Path(__file__).with_name("truth.npz")
 POOLS = Path(__file__).parent.parent / "pools"

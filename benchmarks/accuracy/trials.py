@@ -13,7 +13,7 @@ import gpuxai
 from benchmarks import peers
 from benchmarks.accuracy import shapiq_peer
 from benchmarks.accuracy.suite import METHODS, OUTPUTS, TRUTH, Pool, Subject
-from gpuxai.explanation import Z95
+from gpuxai.core.explanation import Z95
 
 SEEDS = range(3)
 

@@ -10,14 +10,14 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from gpuxai.atomic import atomic_file, check_destination
 from gpuxai.audit.faithfulness import curves
 from gpuxai.audit.heatmaps import per_pixel
 from gpuxai.audit.steadiness import agreement
+from gpuxai.core.explanation import Explanation
+from gpuxai.core.game import GradientMethod, Method
 from gpuxai.explainers.image import ImageExplainer
 from gpuxai.explainers.progress import progress_bar
-from gpuxai.explanation import Explanation
-from gpuxai.game import GradientMethod, Method
+from gpuxai.io.atomic import atomic_file, check_destination
 from gpuxai.methods import Occlusion, resolve
 
 if TYPE_CHECKING:

@@ -8,10 +8,10 @@ import torch
 from torch import Tensor
 
 from gpuxai.audit.heatmaps import per_pixel
-from gpuxai.checks import whole_number
+from gpuxai.core.checks import whole_number
+from gpuxai.core.explanation import Explanation
 from gpuxai.explainers.image import ImageExplainer
-from gpuxai.explanation import Explanation
-from gpuxai.maskers.image import ImageMasker
+from gpuxai.maskers.image.paint import ImageMasker
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure

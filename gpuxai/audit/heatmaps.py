@@ -6,9 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gpuxai.explanation import Explanation
-from gpuxai.maskers.fills import as_tensor
-from gpuxai.maskers.segments import resize
+from gpuxai.core.explanation import Explanation
+from gpuxai.io.arrays import as_tensor
+from gpuxai.maskers.image.segments import resize
 
 
 def per_pixel(heatmap: Any, planes: Tensor, target: int | None = None) -> Tensor:

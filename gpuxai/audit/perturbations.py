@@ -7,8 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from gpuxai.maskers.background import Background
-from gpuxai.maskers.columns import Schema
+from gpuxai.maskers.table.background import Background
+from gpuxai.maskers.table.columns import Schema
 
 _N_CENTRES = 10
 

@@ -14,13 +14,14 @@ from torch import Tensor
 from gpuxai.audit.boosting import HeldOut, Questions, Trees
 from gpuxai.audit.evidence import Evidence, Scaffolding
 from gpuxai.audit.perturbations import Perturbation, perturbations
-from gpuxai.checks import one_line, whole_number
+from gpuxai.core.checks import one_line, whole_number
 from gpuxai.engine.core import Engine
 from gpuxai.engine.outputs import Output
 from gpuxai.explainers.table import TabularExplainer
-from gpuxai.maskers.background import Background
-from gpuxai.maskers.columns import Schema, as_array, is_frame, records
-from gpuxai.maskers.table import TableMasker
+from gpuxai.io.arrays import as_array, is_frame, records
+from gpuxai.maskers.table.background import Background
+from gpuxai.maskers.table.columns import Schema
+from gpuxai.maskers.table.rows import TableMasker
 
 LEAST_ROWS = 100
 _MOST_ROWS = 2000

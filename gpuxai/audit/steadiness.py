@@ -10,11 +10,11 @@ import torch
 from torch import Tensor
 
 from gpuxai.audit.heatmaps import per_pixel
-from gpuxai.checks import number_above, whole_number
+from gpuxai.core.checks import number_above, whole_number
+from gpuxai.core.game import GridMethod, Method
 from gpuxai.explainers.image import ImageExplainer
-from gpuxai.game import GridMethod, Method
-from gpuxai.maskers.image import ImageMasker
-from gpuxai.maskers.layout import from_planes
+from gpuxai.maskers.image.layout import from_planes
+from gpuxai.maskers.image.paint import ImageMasker
 from gpuxai.methods import resolve
 
 # One of our methods, or a function from the model's input, without a batch axis, to any heatmap.

@@ -8,8 +8,8 @@ from typing import Annotated
 import typer
 
 import gpuxai
-from gpuxai.checks import one_line
 from gpuxai.cli import compare, explain, run
+from gpuxai.core.checks import one_line
 
 app = typer.Typer(
     help="Explain why a PyTorch model made a prediction, with SHAP and LIME.",

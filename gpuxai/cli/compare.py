@@ -6,9 +6,9 @@ from typing import TYPE_CHECKING, Annotated, cast
 from typer import Argument, Context, Option
 
 import gpuxai
-from gpuxai.atomic import check_destination
 from gpuxai.cli import options as opt
 from gpuxai.cli.models import explainer_for
+from gpuxai.io.atomic import check_destination
 
 if TYPE_CHECKING:
     from gpuxai.explainers.image import ImageExplainer
@@ -40,10 +40,10 @@ def compare(
 
     It reports each one's faithfulness, stability, model calls and time.
     """
-    from gpuxai.maskers.files import read_image
+    from gpuxai.io.folder import Folder
+    from gpuxai.io.images import read_image
     from gpuxai.methods import resolve
     from gpuxai.plots.canvas import check_figure_path
-    from gpuxai.runs.folder import Folder
 
     # Everything that can be wrong without the model is checked first, as a comparison takes minutes.
     chosen = None if methods is None else [resolve(name.strip()) for name in methods.split(",")]

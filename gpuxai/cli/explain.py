@@ -8,10 +8,10 @@ from typing import Annotated, Any
 
 from typer import Argument, Context, Option
 
-from gpuxai.atomic import check_destination
-from gpuxai.checks import whole_number
 from gpuxai.cli import options as opt
 from gpuxai.cli.models import explainer_for, kind_of
+from gpuxai.core.checks import whole_number
+from gpuxai.io.atomic import check_destination
 
 DEMO_MODEL = "timm/resnet18.a1_in1k"
 
@@ -48,7 +48,7 @@ def explain(
 ) -> None:
     """Explain one image, text or row: print the top features, and write a figure."""
     from gpuxai.explainers.request import Request
-    from gpuxai.maskers.files import read_image
+    from gpuxai.io.images import read_image
     from gpuxai.plots.canvas import check_figure_path
 
     # Everything that can be wrong without the model is checked before it is fetched.

@@ -23,8 +23,8 @@ _KINDS = {
 
 def kind_of(source: Path, column: str | None, several: bool = False) -> str:
     """By the file's ending. A folder holds images if it has any, and else texts."""
-    from gpuxai.maskers.documents import TABLE_SUFFIXES, TEXT_SUFFIXES
-    from gpuxai.runs.folder import Folder
+    from gpuxai.io.documents import TABLE_SUFFIXES, TEXT_SUFFIXES
+    from gpuxai.io.folder import Folder
 
     suffix = "" if source.is_dir() else source.suffix.lower()
     if column is not None and suffix not in TABLE_SUFFIXES:
@@ -95,7 +95,7 @@ def _call(factory: str) -> Any:
 
 def _background(model: Any, given: Any, options: dict[str, Any], source: str) -> Any:
     """The factory's own, or else a file's columns that the model takes. The options that choose it are used up."""
-    from gpuxai.maskers.documents import read_table
+    from gpuxai.io.documents import read_table
 
     path, dropped = options.pop("background", None), list(options.pop("drop", ()))
     if given is not None:

@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from gpuxai.core.game import Format, Masker, Rows
 from gpuxai.engine.devices import threads
-from gpuxai.game import Format, Masker, Rows
 
 
 @dataclass(frozen=True)

@@ -9,6 +9,7 @@ from typing import Any, cast
 import torch
 from torch import Tensor, nn
 
+from gpuxai.core.game import Exposed, Masker, Rows
 from gpuxai.engine import probe
 from gpuxai.engine.batches import Batcher, Job, Runner
 from gpuxai.engine.cost import CHEAP, IDLE, counting
@@ -21,7 +22,6 @@ from gpuxai.engine.probe import ProbedGame
 from gpuxai.engine.replica import can_replicate
 from gpuxai.engine.table import Table, check_finite
 from gpuxai.engine.variant import Variant
-from gpuxai.game import Exposed, Masker, Rows
 
 
 @dataclass(frozen=True)

@@ -9,13 +9,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from gpuxai.checks import one_of, whole_number
+from gpuxai.core.checks import one_of, whole_number
+from gpuxai.core.game import Format
 from gpuxai.engine.batches import Runner
 from gpuxai.engine.devices import check_device, fast_dtypes
 from gpuxai.engine.outputs import OUTPUTS, Output
 from gpuxai.engine.replica import Replica, can_replicate, tensors_of
 from gpuxai.engine.variant import Variant
-from gpuxai.game import Format
 
 _HALVES = {"float16": torch.float16, "bfloat16": torch.bfloat16}
 

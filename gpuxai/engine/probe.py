@@ -8,8 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from gpuxai.core.game import Masker
 from gpuxai.engine.outputs import Readout, Rivalry
-from gpuxai.game import Masker
 
 LEAST_TUNED_BUDGET = 64  # below it, a probe costs more than tuning saves
 SHARE_FOR_16_BITS = 0.1  # of the outputs' spread; errors add in squares, so this is 1% of their variance

@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from gpuxai.core.game import Format
 from gpuxai.engine.folding import fold, remainder
-from gpuxai.game import Format
 
 
 def tensors_of(model: nn.Module) -> Iterator[Tensor]:

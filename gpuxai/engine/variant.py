@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from gpuxai.core.game import Format
 from gpuxai.engine.batches import Runner
 from gpuxai.engine.outputs import Output, to_scores
-from gpuxai.game import Format
 
 
 def _frozen(function: Callable[..., Any], mode: str | None) -> Callable[..., Any]:

@@ -7,11 +7,11 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from gpuxai.core.game import Attribution, Bins, Features, Game
 from gpuxai.estimation import surrogate
-from gpuxai.estimation.laws import BinLaw
+from gpuxai.estimation.distributions import BinLaw
 from gpuxai.estimation.regression import Design, Fit, Regression, pad
 from gpuxai.estimation.sampling import Law, Sample
-from gpuxai.game import Attribution, Bins, Features, Game
 
 ESTIMATORS = ("auto", "regression", "surrogate")
 

@@ -14,7 +14,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from gpuxai.game import Attribution, Effort, Features, Game, Player
+from gpuxai.core.game import Attribution, Effort, Features, Game, Player
 
 LEAST_BACKGROUNDS = 1000  # so many are always played in full
 _MOST_OUTPUTS = 1 << 20  # kept for one game; past it, backgrounds share folds

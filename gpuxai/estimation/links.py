@@ -5,8 +5,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from gpuxai.core.game import Game
 from gpuxai.estimation.regression import pad
-from gpuxai.game import Game
 
 _RIVALS_SHARE = 0.6  # of the evidence on which features matter; the targets give the rest
 _LEAST_PROBABILITY = 1e-7

@@ -6,9 +6,9 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
+from gpuxai.core.findings import Interaction, Leaf, LocalTree
 from gpuxai.estimation.regression import Design, Regression
 from gpuxai.estimation.sampling import Sample
-from gpuxai.findings import Interaction, Leaf, LocalTree
 
 _BLOCK_ROWS = 4096
 _LEAST_GAIN = 0.005  # of the whole variance, for a split to be worth reading

@@ -4,9 +4,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from gpuxai.estimation.laws import sample_for
+from gpuxai.core.game import Features
+from gpuxai.estimation.distributions import sample_for
 from gpuxai.estimation.sampling import Law
-from gpuxai.game import Features
 
 
 def lasso(law: Law, features: Features, values: Tensor, alpha: float) -> Tensor:

@@ -7,12 +7,12 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
+from gpuxai.core.explanation import relative_error
+from gpuxai.core.game import Attribution, Effort, Player
+from gpuxai.estimation.distributions import BinLaw, sample_for
 from gpuxai.estimation.estimators import Played, Select, attribute, wants_surrogate
 from gpuxai.estimation.folds import FoldedGame, FoldPlayer
-from gpuxai.estimation.laws import BinLaw, sample_for
 from gpuxai.estimation.sampling import Law, safe_budget
-from gpuxai.explanation import relative_error
-from gpuxai.game import Attribution, Effort, Player
 
 Extend = Callable[[Played, Attribution], Attribution]  # adds what else the masks that were played show
 

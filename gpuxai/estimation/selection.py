@@ -3,9 +3,9 @@
 import torch
 from torch import Tensor
 
-from gpuxai.estimation.laws import BinLaw
+from gpuxai.core.game import Features
+from gpuxai.estimation.distributions import BinLaw
 from gpuxai.estimation.sampling import Law
-from gpuxai.game import Features
 
 
 def exact_gram(law: Law | BinLaw, features: Features) -> Tensor:

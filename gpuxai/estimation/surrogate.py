@@ -9,12 +9,12 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from gpuxai.estimation.laws import sample_for
+from gpuxai.core.game import Game
+from gpuxai.estimation.distributions import sample_for
+from gpuxai.estimation.gaussian_process import Data, Process
 from gpuxai.estimation.links import Link
-from gpuxai.estimation.process import Data, Process
 from gpuxai.estimation.regression import Design, Fit, Regression
 from gpuxai.estimation.sampling import Law
-from gpuxai.game import Game
 
 MOST_ROWS = 2048  # the factorisation is cubic in these; later rows still correct the result
 MOST_FREE_MASKS = 1 << 18

@@ -12,7 +12,9 @@ from typing import Any
 
 from torch import Tensor
 
-from gpuxai.checks import whole_number
+from gpuxai.core.checks import whole_number
+from gpuxai.core.explanation import Explanation
+from gpuxai.core.game import GradientMethod, Masker, Method
 from gpuxai.engine.core import Engine, Entry
 from gpuxai.engine.model import Model
 from gpuxai.engine.outputs import Target
@@ -21,10 +23,8 @@ from gpuxai.explainers.ahead import prepare_ahead
 from gpuxai.explainers.pipeline import Item, explain_games
 from gpuxai.explainers.progress import progress_bar
 from gpuxai.explainers.request import Request
-from gpuxai.explainers.sources import Source, Ticket
-from gpuxai.explanation import Explanation
-from gpuxai.game import GradientMethod, Masker, Method
-from gpuxai.maskers.columns import plain
+from gpuxai.io.arrays import plain
+from gpuxai.io.sources import Source, Ticket
 
 ClassNames = Sequence[str] | Mapping[int, str]
 

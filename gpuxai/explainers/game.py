@@ -6,14 +6,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gpuxai.checks import whole_number
+from gpuxai.core.checks import whole_number
+from gpuxai.core.explanation import Explanation
+from gpuxai.core.game import Method
 from gpuxai.engine.core import Engine
 from gpuxai.engine.model import Model
 from gpuxai.explainers.pipeline import Item, explain_games
 from gpuxai.explainers.progress import progress_bar
 from gpuxai.explainers.request import Request
-from gpuxai.explanation import Explanation
-from gpuxai.game import Method
 from gpuxai.maskers.plain import PlainMasker
 
 

@@ -12,26 +12,26 @@ import torch
 from PIL import Image
 from torch import Tensor, nn
 
-from gpuxai.checks import one_of, whole_number
+from gpuxai.core.checks import one_of, whole_number
+from gpuxai.core.explanation import Explanation
+from gpuxai.core.game import GradientMethod, GridMethod, Masker, Method
 from gpuxai.engine.devices import best_device
 from gpuxai.engine.model import Model
 from gpuxai.engine.outputs import Output, Target
 from gpuxai.explainers.ahead import default_workers
 from gpuxai.explainers.base import ClassNames, Explainer
 from gpuxai.explainers.pipeline import Item
-from gpuxai.explainers.pretrained import load_pretrained
 from gpuxai.explainers.request import MAX_FEATURES, Request
-from gpuxai.explainers.sources import Source, Ticket
-from gpuxai.explanation import Explanation
-from gpuxai.game import GradientMethod, GridMethod, Masker, Method
-from gpuxai.maskers.blended import PROPERTIES
-from gpuxai.maskers.fills import Fill, check_fill
-from gpuxai.maskers.image import ImageMasker
-from gpuxai.maskers.layout import LAYOUTS
-from gpuxai.maskers.preprocess import Preprocessor
-from gpuxai.maskers.reader import ImageReader
-from gpuxai.maskers.segments import Segmenter, check_segmenter
-from gpuxai.maskers.tokens import TokenDropper
+from gpuxai.io.sources import Source, Ticket
+from gpuxai.maskers.image.blended import PROPERTIES
+from gpuxai.maskers.image.fills import Fill, check_fill
+from gpuxai.maskers.image.layout import LAYOUTS
+from gpuxai.maskers.image.paint import ImageMasker
+from gpuxai.maskers.image.preprocess import Preprocessor
+from gpuxai.maskers.image.reader import ImageReader
+from gpuxai.maskers.image.segments import Segmenter, check_segmenter
+from gpuxai.maskers.image.tokens import TokenDropper
+from gpuxai.models.pretrained import load_pretrained
 
 
 class ImageExplainer(Explainer):

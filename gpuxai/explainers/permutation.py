@@ -9,15 +9,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from gpuxai.checks import one_of, whole_number
+from gpuxai.core.checks import one_of, whole_number
+from gpuxai.core.explanation import Z95
 from gpuxai.engine.core import Engine, Entry
 from gpuxai.engine.table import check_finite
 from gpuxai.explainers.progress import progress_bar
 from gpuxai.explainers.table import TabularExplainer
-from gpuxai.explanation import Z95
-from gpuxai.maskers.background import Background
-from gpuxai.maskers.columns import as_array
-from gpuxai.maskers.table import ShuffleMasker
+from gpuxai.io.arrays import as_array
+from gpuxai.maskers.table.background import Background
+from gpuxai.maskers.table.rows import ShuffleMasker
 from gpuxai.plots import text
 
 if TYPE_CHECKING:

@@ -8,12 +8,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from gpuxai.core.explanation import Cells, Explanation, Predicted, Record, Text
+from gpuxai.core.game import Attribution, DecisionMethod, Effort, GradientMethod, Masker, MaskMethod
 from gpuxai.engine.core import Engine
 from gpuxai.engine.outputs import Target
 from gpuxai.engine.probe import ProbedGame
 from gpuxai.explainers.request import Request
-from gpuxai.explanation import Cells, Explanation, Predicted, Record, Text
-from gpuxai.game import Attribution, DecisionMethod, Effort, GradientMethod, Masker, MaskMethod
 
 
 @dataclass(frozen=True)

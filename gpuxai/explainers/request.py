@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass
 
-from gpuxai.checks import number_above, whole_number
-from gpuxai.game import Features, Method
+from gpuxai.core.checks import number_above, whole_number
+from gpuxai.core.game import Features, Method
 from gpuxai.methods import resolve
 
 MAX_FEATURES = 10_000

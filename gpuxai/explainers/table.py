@@ -8,21 +8,21 @@ from typing import Any, cast
 import torch
 from torch import Tensor, nn
 
-from gpuxai.checks import one_of, whole_number
+from gpuxai.core.checks import one_of, whole_number
+from gpuxai.core.explanation import Cells, Explanation
+from gpuxai.core.game import Masker
 from gpuxai.engine.model import Model, predict_function
 from gpuxai.engine.outputs import Output, Target
 from gpuxai.explainers.base import ClassNames, Explainer
 from gpuxai.explainers.pipeline import Item
 from gpuxai.explainers.request import Request
-from gpuxai.explainers.sources import RowSource
 from gpuxai.explainers.trees import explain_trees
-from gpuxai.explanation import Cells, Explanation
-from gpuxai.game import Masker
-from gpuxai.maskers.background import Background, Groups
-from gpuxai.maskers.bins import BinMasker, Binning
-from gpuxai.maskers.columns import Schema
-from gpuxai.maskers.similar import Donors, SimilarMasker
-from gpuxai.maskers.table import RowMasker, TableMasker
+from gpuxai.io.sources import RowSource
+from gpuxai.maskers.table.background import Background, Groups
+from gpuxai.maskers.table.bins import BinMasker, Binning
+from gpuxai.maskers.table.columns import Schema
+from gpuxai.maskers.table.rows import RowMasker, TableMasker
+from gpuxai.maskers.table.similar import Donors, SimilarMasker
 from gpuxai.methods import Anchors, Lime, Tree
 from gpuxai.plots.text import stated
 

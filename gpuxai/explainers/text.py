@@ -8,19 +8,19 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
-from gpuxai.checks import one_of, whole_number
+from gpuxai.core.checks import one_of, whole_number
+from gpuxai.core.explanation import Text
 from gpuxai.engine.devices import best_device
 from gpuxai.engine.model import Model, predict_function
 from gpuxai.engine.outputs import Output, Target, to_scores
 from gpuxai.explainers.base import ClassNames, Explainer
 from gpuxai.explainers.pipeline import Item
-from gpuxai.explainers.pretrained import class_names_of, load_text_classifier
 from gpuxai.explainers.request import Request
-from gpuxai.explanation import Text
-from gpuxai.maskers.documents import read_text
-from gpuxai.maskers.ids import IdReader, Tokenising
-from gpuxai.maskers.text import StringMasker, TextMasker
-from gpuxai.maskers.words import SPLITTERS, Split, Splitter, as_features, find_spans
+from gpuxai.io.documents import read_text
+from gpuxai.maskers.text.ids import IdReader, Tokenising
+from gpuxai.maskers.text.strings import StringMasker, TextMasker
+from gpuxai.maskers.text.words import SPLITTERS, Split, Splitter, as_features, find_spans
+from gpuxai.models.pretrained import class_names_of, load_text_classifier
 
 MAX_CHARACTERS = 10_000_000
 

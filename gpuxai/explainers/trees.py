@@ -8,14 +8,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from gpuxai.core.explanation import Explanation
+from gpuxai.core.game import Attribution
 from gpuxai.engine.core import Engine
 from gpuxai.explainers.base import Explainer
 from gpuxai.explainers.pipeline import Item, assemble
 from gpuxai.explainers.request import Request
-from gpuxai.explanation import Explanation
-from gpuxai.game import Attribution
-from gpuxai.maskers.background import Background
-from gpuxai.maskers.table import RowMasker
+from gpuxai.maskers.table.background import Background
+from gpuxai.maskers.table.rows import RowMasker
 from gpuxai.methods import Tree
 
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from gpuxai.game import Format, Masker, Rows
+from gpuxai.core.game import Format, Masker, Rows
 
 
 @dataclass(frozen=True)

@@ -9,9 +9,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gpuxai.game import Format, Masker, Rows, default_batch_size
-from gpuxai.maskers import regions
-from gpuxai.maskers.image import ImageMasker
+from gpuxai.core.game import Format, Masker, Rows, default_batch_size
+from gpuxai.maskers.image import regions
+from gpuxai.maskers.image.paint import ImageMasker
 
 _TOKENS_PER_BATCH = {"cpu": 1 << 10, "cuda": 1 << 16}
 _MOST_REGIONS = 512  # more are single pixels, too many for a surrogate to learn

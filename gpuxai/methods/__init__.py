@@ -1,6 +1,6 @@
 """Methods choose masks and reduce outputs. Only gradient methods see an input or a model."""
 
-from gpuxai.game import Method
+from gpuxai.core.game import Method
 from gpuxai.methods.anchors import Anchors
 from gpuxai.methods.banzhaf import Banzhaf
 from gpuxai.methods.gradcam import GradCam

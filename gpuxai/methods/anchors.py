@@ -9,9 +9,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from gpuxai.checks import number_above, whole_number
-from gpuxai.findings import Rule
-from gpuxai.game import Attribution, Bins, Budgets, DecisionMethod, Effort, Features, Player
+from gpuxai.core.checks import number_above, whole_number
+from gpuxai.core.findings import Rule
+from gpuxai.core.game import Attribution, Bins, Budgets, DecisionMethod, Effort, Features, Player
 
 Kept = frozenset[int]
 # Yields masks and their backgrounds, and is sent the outputs [M, 2]: whether the decision stood, and by what margin.

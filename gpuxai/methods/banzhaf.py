@@ -3,9 +3,9 @@
 import math
 from dataclasses import dataclass
 
-from gpuxai.estimation.laws import CoinLaw
+from gpuxai.core.game import Attribution, Effort, Player
+from gpuxai.estimation.distributions import CoinLaw
 from gpuxai.estimation.rounds import estimate
-from gpuxai.game import Attribution, Effort, Player
 from gpuxai.methods.least_squares import LeastSquares
 
 

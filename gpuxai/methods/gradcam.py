@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from gpuxai.game import Budgets, Exposed, Features, GradientMethod
+from gpuxai.core.game import Budgets, Exposed, Features, GradientMethod
 
 
 def _as_map(output: Tensor, size: tuple[int, ...], tokens: bool) -> Tensor | None:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from gpuxai.game import Budgets, Exposed, Features, GradientMethod
+from gpuxai.core.game import Budgets, Exposed, Features, GradientMethod
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -2,9 +2,9 @@
 
 from dataclasses import dataclass
 
-from gpuxai.checks import one_of
+from gpuxai.core.checks import one_of
+from gpuxai.core.game import Bins, Budgets, Features, MaskMethod
 from gpuxai.estimation.estimators import ESTIMATORS
-from gpuxai.game import Bins, Budgets, Features, MaskMethod
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -4,14 +4,14 @@ from dataclasses import dataclass, replace
 
 from torch import Tensor
 
-from gpuxai.checks import number_above, one_of, whole_number
+from gpuxai.core.checks import number_above, one_of, whole_number
+from gpuxai.core.game import Attribution, Bins, Budgets, Effort, Features, Player
 from gpuxai.estimation import selection
+from gpuxai.estimation.distributions import BinLaw, CoinLaw, SizeLaw
 from gpuxai.estimation.estimators import Played
-from gpuxai.estimation.laws import BinLaw, CoinLaw, SizeLaw
 from gpuxai.estimation.nonlinear import interactions, local_tree
 from gpuxai.estimation.rounds import estimate
 from gpuxai.estimation.sampling import Law
-from gpuxai.game import Attribution, Bins, Budgets, Effort, Features, Player
 from gpuxai.methods.least_squares import LeastSquares
 
 _SELECTIONS = {"forward": selection.forward, "highest_weights": selection.highest_weights}

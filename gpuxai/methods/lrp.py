@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, fx, nn
 
-from gpuxai.game import Budgets, Exposed, Features, GradientMethod
+from gpuxai.core.game import Budgets, Exposed, Features, GradientMethod
 
 _WITH_RULES = (nn.Conv2d, nn.Linear, nn.BatchNorm2d, nn.MaxPool2d, nn.AvgPool2d, nn.AdaptiveAvgPool2d)
 _SUMS = (operator.add, operator.iadd, torch.add)

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from gpuxai.checks import whole_number
-from gpuxai.game import Attribution, Budgets, Effort, Features, GridMethod, Player
+from gpuxai.core.checks import whole_number
+from gpuxai.core.game import Attribution, Budgets, Effort, Features, GridMethod, Player
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from gpuxai.game import Attribution, Budgets, Effort, Features, Game, MaskMethod, Player
+from gpuxai.core.game import Attribution, Budgets, Effort, Features, Game, MaskMethod, Player
 
 
 class _Share(NamedTuple):

@@ -6,8 +6,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from gpuxai.checks import number_above, whole_number
-from gpuxai.game import Attribution, Budgets, Effort, Features, Game, GridMethod, Player
+from gpuxai.core.checks import number_above, whole_number
+from gpuxai.core.game import Attribution, Budgets, Effort, Features, Game, GridMethod, Player
 
 _BLOCK_ROWS = 4096
 

@@ -2,9 +2,9 @@
 
 from dataclasses import dataclass
 
-from gpuxai.estimation.laws import ShapleyLaw
+from gpuxai.core.game import Attribution, Effort, Player
+from gpuxai.estimation.distributions import ShapleyLaw
 from gpuxai.estimation.rounds import estimate
-from gpuxai.game import Attribution, Effort, Player
 from gpuxai.methods.least_squares import LeastSquares
 
 

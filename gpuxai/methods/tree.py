@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from gpuxai.exports import import_extra
-from gpuxai.game import Budgets, Features, TreeMethod
+from gpuxai.core.extras import import_extra
+from gpuxai.core.game import Budgets, Features, TreeMethod
 
 _MOST_NODES = 32_767  # shap numbers them in 16 bits, and crashes past that
 

@@ -10,7 +10,7 @@ from matplotlib import font_manager
 from matplotlib.backend_bases import FigureCanvasBase
 from matplotlib.figure import Figure
 
-from gpuxai.atomic import check_destination
+from gpuxai.io.atomic import check_destination
 
 # Names are users' text, so a dollar sign in one is not mathematics.
 _STYLE: Any = {"text.parse_math": False, "text.usetex": False, "font.size": 10}

@@ -15,8 +15,8 @@ from matplotlib.container import BarContainer
 from matplotlib.figure import Figure, FigureBase
 from numpy.typing import NDArray
 
-from gpuxai.checks import whole_number
-from gpuxai.explanation import Z95, Explanation, Feature
+from gpuxai.core.checks import whole_number
+from gpuxai.core.explanation import Z95, Explanation, Feature
 from gpuxai.plots import text
 from gpuxai.plots.canvas import canvas
 from gpuxai.plots.overlay import COLOURS, view

@@ -4,7 +4,7 @@ import html
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from gpuxai.explanation import Z95, Explanation, Text
+from gpuxai.core.explanation import Z95, Explanation, Text
 from gpuxai.plots import text as words
 
 FOR, AGAINST = (214, 96, 77), (67, 147, 195)  # the figures' red and blue, light enough to read black on

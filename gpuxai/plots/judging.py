@@ -7,7 +7,7 @@ import torch
 from matplotlib.figure import Figure
 from torch import Tensor
 
-from gpuxai.explanation import Explanation
+from gpuxai.core.explanation import Explanation
 from gpuxai.plots import text
 from gpuxai.plots.canvas import canvas
 from gpuxai.plots.overlay import COLOURS, view

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from PIL import Image
 from torch import Tensor
 
-from gpuxai.explanation import Explanation
+from gpuxai.core.explanation import Explanation
 
 # Blue against red, through white: both hue and lightness tell them apart under every common colour blindness.
 COLOURS = colormaps["RdBu_r"]

@@ -11,8 +11,8 @@ from matplotlib.cm import ScalarMappable
 from matplotlib.figure import Figure
 from scipy.stats import rankdata
 
-from gpuxai.checks import whole_number
-from gpuxai.explanation import Z95
+from gpuxai.core.checks import whole_number
+from gpuxai.core.explanation import Z95
 from gpuxai.plots import text
 from gpuxai.plots.canvas import canvas
 from gpuxai.plots.figure import MOST_BARS, draw_bars

@@ -3,7 +3,7 @@
 import itertools
 from collections.abc import Sequence
 
-from gpuxai.explanation import Z95, Explanation, Text
+from gpuxai.core.explanation import Z95, Explanation, Text
 
 POOR_FIDELITY = 0.5
 UNITS = {"raw": "output", "sigmoid": "probability", "log_odds": "log-odds"}

@@ -5,8 +5,8 @@ from typing import Any
 import numpy as np
 from matplotlib.figure import Figure
 
-from gpuxai.checks import whole_number
-from gpuxai.explanation import Z95, Explanation
+from gpuxai.core.checks import whole_number
+from gpuxai.core.explanation import Z95, Explanation
 from gpuxai.plots import text
 from gpuxai.plots.canvas import canvas
 from gpuxai.plots.figure import MOST_BARS, caption, draw_bars

@@ -10,9 +10,9 @@ from typing import Any, Protocol
 from gpuxai.explainers.base import Explainer
 from gpuxai.explainers.table import TabularExplainer
 from gpuxai.explainers.text import TextExplainer
-from gpuxai.maskers import documents
-from gpuxai.maskers.columns import as_array, is_frame, plain, records
-from gpuxai.runs.folder import IMAGE_SUFFIXES, Folder
+from gpuxai.io import documents
+from gpuxai.io.arrays import as_array, is_frame, plain, records
+from gpuxai.io.folder import IMAGE_SUFFIXES, Folder
 
 
 class Inputs(Protocol):

@@ -5,9 +5,9 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from gpuxai import storage
-from gpuxai.explanation import Explanation
-from gpuxai.exports import import_extra
+from gpuxai.core.explanation import Explanation
+from gpuxai.core.extras import import_extra
+from gpuxai.io import storage
 from gpuxai.runs.store import Store
 from gpuxai.runs.summary import Row
 

@@ -11,9 +11,9 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from PIL import Image
 
-from gpuxai.atomic import atomic_file, check_destination
+from gpuxai.core.explanation import Explanation, Text
 from gpuxai.explainers.progress import progress_bar
-from gpuxai.explanation import Explanation, Text
+from gpuxai.io.atomic import atomic_file, check_destination
 from gpuxai.plots import text
 from gpuxai.plots.highlight import pieces
 from gpuxai.plots.overlay import View, view

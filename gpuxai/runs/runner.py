@@ -11,14 +11,14 @@ from typing import Any
 
 import torch
 
-from gpuxai import storage
-from gpuxai.checks import one_line, whole_number
+from gpuxai.core.checks import one_line, whole_number
+from gpuxai.core.explanation import Explanation
+from gpuxai.core.game import MaskMethod, Method
 from gpuxai.engine.outputs import Target
 from gpuxai.explainers.base import Explainer
 from gpuxai.explainers.progress import progress_bar
 from gpuxai.explainers.request import Request
-from gpuxai.explanation import Explanation
-from gpuxai.game import MaskMethod, Method
+from gpuxai.io import storage
 from gpuxai.runs.inputs import Inputs, inputs_for
 from gpuxai.runs.reader import Run
 from gpuxai.runs.settings import describe, differences

@@ -9,9 +9,9 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from gpuxai import storage
-from gpuxai.atomic import atomic_file
-from gpuxai.explanation import Explanation
+from gpuxai.core.explanation import Explanation
+from gpuxai.io import storage
+from gpuxai.io.atomic import atomic_file
 
 FORMAT = 1
 

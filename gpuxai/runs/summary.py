@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from gpuxai.explanation import Explanation
+from gpuxai.core.explanation import Explanation
 
 
 class Row(NamedTuple):

@@ -9,9 +9,10 @@ from captum.attr import PerturbationAttribution
 from captum.log import log_usage
 from torch import Tensor, nn
 
-from gpuxai.checks import whole_number
 from gpuxai.compat.captum.arguments import Batch
 from gpuxai.compat.captum.methods import InputLime, check_samples
+from gpuxai.core.checks import whole_number
+from gpuxai.core.game import Method
 from gpuxai.engine.core import Engine
 from gpuxai.engine.cost import LEAST_COSTLY, budget_within, counting
 from gpuxai.engine.model import Model
@@ -20,7 +21,6 @@ from gpuxai.engine.probe import ProbedGame, check_repeats
 from gpuxai.explainers.base import Explainer
 from gpuxai.explainers.pipeline import Item
 from gpuxai.explainers.request import MAX_FEATURES, Request
-from gpuxai.game import Method
 from gpuxai.maskers.tensors import Arguments, TensorsMasker
 from gpuxai.methods import Shap
 

@@ -6,11 +6,11 @@ from typing import Any, cast
 
 from torch import Tensor
 
-from gpuxai.checks import number_above, one_of
-from gpuxai.estimation.laws import TiltedLaw
+from gpuxai.core.checks import number_above, one_of
+from gpuxai.core.game import Attribution, Budgets, Effort, Features, Player
+from gpuxai.estimation.distributions import TiltedLaw
 from gpuxai.estimation.penalties import lasso
 from gpuxai.estimation.rounds import estimate
-from gpuxai.game import Attribution, Budgets, Effort, Features, Player
 from gpuxai.maskers.tensors import TensorsMasker
 from gpuxai.methods.least_squares import LeastSquares
 

@@ -7,11 +7,11 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from gpuxai.checks import one_of, whole_number
+from gpuxai.core.checks import one_of, whole_number
+from gpuxai.core.explanation import Explanation
 from gpuxai.engine.model import Model
 from gpuxai.engine.outputs import to_scores
 from gpuxai.explainers.base import Explainer
-from gpuxai.explanation import Explanation
 from gpuxai.methods import Lime
 
 Array = NDArray[Any]

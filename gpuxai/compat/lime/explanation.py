@@ -9,10 +9,10 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from gpuxai.atomic import atomic_file
 from gpuxai.compat.lime import markup
 from gpuxai.compat.lime.base import Array, Fitted, Weights
-from gpuxai.explanation import Explanation as Native
+from gpuxai.core.explanation import Explanation as Native
+from gpuxai.io.atomic import atomic_file
 from gpuxai.plots.text import printable
 
 if TYPE_CHECKING:

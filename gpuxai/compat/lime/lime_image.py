@@ -6,15 +6,15 @@ from typing import Any
 
 import numpy as np
 
-from gpuxai.checks import whole_number
 from gpuxai.compat.lime.base import Array, Fitted, LimeBase, Predict, choose_labels, class_scores
 from gpuxai.compat.lime.quickshift import quickshift
 from gpuxai.compat.lime.wrappers.scikit_image import SegmentationAlgorithm
+from gpuxai.core.checks import whole_number
+from gpuxai.core.game import Masker
 from gpuxai.engine.core import Engine
 from gpuxai.engine.probe import ProbedGame
 from gpuxai.explainers.image import ImageExplainer
 from gpuxai.explainers.pipeline import Item
-from gpuxai.game import Masker
 
 __all__ = ["ImageExplanation", "LimeImageExplainer", "SegmentationAlgorithm"]
 

@@ -10,7 +10,6 @@ from typing import Any, Self
 import numpy as np
 from torch import Tensor
 
-from gpuxai.checks import one_of
 from gpuxai.compat.lime import markup
 from gpuxai.compat.lime.base import (
     Array,
@@ -25,13 +24,14 @@ from gpuxai.compat.lime.base import (
     refuse,
 )
 from gpuxai.compat.lime.explanation import DomainMapper, Explanation
+from gpuxai.core.checks import one_of
+from gpuxai.core.explanation import Explanation as Native
 from gpuxai.engine.model import Model
 from gpuxai.engine.outputs import to_scores
 from gpuxai.explainers.base import Explainer
 from gpuxai.explainers.table import TabularExplainer
-from gpuxai.explanation import Explanation as Native
-from gpuxai.maskers.bins import bin_edges
-from gpuxai.maskers.columns import as_array, is_frame
+from gpuxai.io.arrays import as_array, is_frame
+from gpuxai.maskers.table.bins import bin_edges
 
 _BINS = {"quartile": 4, "decile": 10}
 

@@ -9,7 +9,6 @@ from typing import Any, cast
 import numpy as np
 import regex
 
-from gpuxai.checks import number_above
 from gpuxai.compat.lime import markup
 from gpuxai.compat.lime.base import (
     Array,
@@ -23,10 +22,11 @@ from gpuxai.compat.lime.base import (
     name_classes,
 )
 from gpuxai.compat.lime.explanation import DomainMapper, Explanation
+from gpuxai.core.checks import number_above
+from gpuxai.core.explanation import Explanation as Native
+from gpuxai.core.explanation import Text
 from gpuxai.explainers.text import TextExplainer
-from gpuxai.explanation import Explanation as Native
-from gpuxai.explanation import Text
-from gpuxai.maskers.words import Split, as_features, find_spans
+from gpuxai.maskers.text.words import Split, as_features, find_spans
 
 Spans = list[tuple[int, int]]
 

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import Any
 
-from gpuxai.explanation import Explanation
+from gpuxai.core.explanation import Explanation
 from gpuxai.plots.highlight import AGAINST, FOR, pieces
 
 _NEUTRAL = (150, 150, 150)

@@ -7,11 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from gpuxai.checks import one_of, whole_number
 from gpuxai.compat.lime.base import Predict
 from gpuxai.compat.lime.explanation import Explanation
 from gpuxai.compat.lime.lime_tabular import LimeTabularExplainer
 from gpuxai.compat.lime.lime_text import LimeTextExplainer
+from gpuxai.core.checks import one_of, whole_number
 from gpuxai.summary import submodular_pick
 
 

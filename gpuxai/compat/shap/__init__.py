@@ -3,7 +3,7 @@
 from typing import Any
 
 from gpuxai.compat.shap.kernel import KernelExplainer
-from gpuxai.exports import import_extra
+from gpuxai.core.extras import import_extra
 
 __all__ = ["KernelExplainer"]
 

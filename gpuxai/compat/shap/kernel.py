@@ -12,15 +12,15 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from gpuxai.checks import one_of, whole_number
 from gpuxai.compat.shap.method import KernelShap, log_odds
+from gpuxai.core.checks import one_of, whole_number
+from gpuxai.core.explanation import Cells
+from gpuxai.core.extras import import_extra
 from gpuxai.engine.core import Engine
 from gpuxai.engine.cost import LEAST_COSTLY, counting
 from gpuxai.explainers.table import TabularExplainer
-from gpuxai.explanation import Cells
-from gpuxai.exports import import_extra
-from gpuxai.maskers.columns import as_array, is_frame
-from gpuxai.maskers.table import RowMasker, TableMasker
+from gpuxai.io.arrays import as_array, is_frame
+from gpuxai.maskers.table.rows import RowMasker, TableMasker
 
 Array = NDArray[Any]
 

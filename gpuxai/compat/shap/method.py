@@ -6,13 +6,13 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
+from gpuxai.core.game import Attribution, Budgets, Effort, Features, Game, Player
 from gpuxai.engine.cost import budget_within
 from gpuxai.engine.outputs import Readout, Rivalry
+from gpuxai.estimation.distributions import ShapleyLaw
 from gpuxai.estimation.estimators import wants_surrogate
-from gpuxai.estimation.laws import ShapleyLaw
 from gpuxai.estimation.penalties import least_angle
 from gpuxai.estimation.rounds import estimate
-from gpuxai.game import Attribution, Budgets, Effort, Features, Game, Player
 from gpuxai.methods import Shap
 
 _LEAST_PROBABILITY = 1e-15  # where shap clips

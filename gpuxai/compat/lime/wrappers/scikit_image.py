@@ -3,7 +3,7 @@
 import inspect
 from typing import Any
 
-from gpuxai.checks import one_of
+from gpuxai.core.checks import one_of
 
 
 class SegmentationAlgorithm:

@@ -9,9 +9,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from gpuxai.game import Format, Masker, Rows
-from gpuxai.maskers.background import Background
-from gpuxai.maskers.columns import Schema
+from gpuxai.core.game import Format, Masker, Rows
+from gpuxai.maskers.table.background import Background
+from gpuxai.maskers.table.columns import Schema
 
 _INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 _EXACT_ROWS = 1 << 18  # by default every mask is played, against every background, if that takes no more rows

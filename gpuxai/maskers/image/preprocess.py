@@ -10,9 +10,10 @@ import torch
 from PIL import Image
 from torch import Tensor, nn
 
-from gpuxai.maskers.fills import as_tensor
-from gpuxai.maskers.layout import from_planes, to_planes
-from gpuxai.maskers.palette import Palette, to_rgb
+from gpuxai.io.arrays import as_tensor
+from gpuxai.io.images import PictureTransform
+from gpuxai.maskers.image.layout import from_planes, to_planes
+from gpuxai.maskers.image.palette import Palette, to_rgb
 
 _CHART_SIDE = 256
 
@@ -116,16 +117,6 @@ class Preprocessor:
             if shown.min() > -0.3 and shown.max() < 1.3:
                 return palette
         return Palette.guess(planes)
-
-
-class PictureTransform:
-    """A transform that is to get RGB PIL images, whatever the user passes."""
-
-    def __init__(self, transform: Callable[[Image.Image], Any]) -> None:
-        self.transform = transform
-
-    def __call__(self, image: Image.Image) -> Any:
-        return self.transform(image)
 
 
 def _library_steps(transform: Any) -> list[Any]:

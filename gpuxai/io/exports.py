@@ -1,6 +1,5 @@
 """Explanations as other libraries' types."""
 
-import importlib
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import Any
@@ -9,17 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from gpuxai.explanation import Z95, Cells, Explanation, Text
-
-
-def import_extra(name: str) -> Any:
-    """Import an optional dependency, whose extra has the same name."""
-    try:
-        return importlib.import_module(name)
-    except ModuleNotFoundError as error:
-        if error.name != name:
-            raise
-        raise ImportError(f"This needs {name}: install gpuxai's '{name}' extra, or run `pip install {name}`.") from None
+from gpuxai.core.explanation import Z95, Cells, Explanation, Text
+from gpuxai.core.extras import import_extra
 
 
 def to_frame(explanation: Explanation) -> Any:

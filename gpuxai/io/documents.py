@@ -8,7 +8,7 @@ from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
-from gpuxai.exports import import_extra
+from gpuxai.core.extras import import_extra
 
 TEXT_SUFFIXES = frozenset([".txt", ".md", ".text", ".eml"])
 TABLE_SUFFIXES = frozenset([".csv", ".tsv"])

@@ -9,8 +9,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from gpuxai.game import Format, Masker, Rows
-from gpuxai.maskers.words import Split, joins_a_word
+from gpuxai.core.game import Format, Masker, Rows
+from gpuxai.maskers.text.words import Split, joins_a_word
 
 
 @dataclass(frozen=True)

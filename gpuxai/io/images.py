@@ -3,8 +3,9 @@
 import io
 import os
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from typing import Any
 
 import numpy as np
 from PIL import Image, ImageOps, UnidentifiedImageError
@@ -85,3 +86,13 @@ def _eight_bits(image: Image.Image) -> Image.Image:
     if "transparency" in image.info:
         scaled[grey == image.info["transparency"]] = 255
     return Image.fromarray(scaled)
+
+
+class PictureTransform:
+    """A transform that is to get RGB PIL images, whatever the user passes."""
+
+    def __init__(self, transform: Callable[[Image.Image], Any]) -> None:
+        self.transform = transform
+
+    def __call__(self, image: Image.Image) -> Any:
+        return self.transform(image)

@@ -12,9 +12,9 @@ import safetensors.numpy
 import torch
 from safetensors import SafetensorError, safe_open
 
-from gpuxai.atomic import atomic_file, check_destination
-from gpuxai.explanation import Cells, Explanation, Predicted, Record, Span, Text
-from gpuxai.findings import Interaction, Leaf, LocalTree, Rule
+from gpuxai.core.explanation import Cells, Explanation, Predicted, Record, Span, Text
+from gpuxai.core.findings import Interaction, Leaf, LocalTree, Rule
+from gpuxai.io.atomic import atomic_file, check_destination
 
 FORMAT = 1
 _KEY = "gpuxai"

@@ -7,12 +7,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from gpuxai.game import Format, Rows
-from gpuxai.maskers.fills import blur
-from gpuxai.maskers.image import ImageMasker
-from gpuxai.maskers.layout import from_planes
-from gpuxai.maskers.palette import Palette, to_grey
-from gpuxai.maskers.segments import resize
+from gpuxai.core.game import Format, Rows
+from gpuxai.maskers.image.fills import blur
+from gpuxai.maskers.image.layout import from_planes
+from gpuxai.maskers.image.paint import ImageMasker
+from gpuxai.maskers.image.palette import Palette, to_grey
+from gpuxai.maskers.image.segments import resize
 
 # How each whole-image property is taken away.
 PROPERTIES: dict[str, Callable[[Tensor, Palette], Tensor]] = {

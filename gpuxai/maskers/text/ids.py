@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from gpuxai.game import Format, Rows
-from gpuxai.maskers.text import TextMasker
-from gpuxai.maskers.words import Splitter, as_features, find_spans, fit_to_tokens, token_spans
+from gpuxai.core.game import Format, Rows
+from gpuxai.maskers.text.strings import TextMasker
+from gpuxai.maskers.text.words import Splitter, as_features, find_spans, fit_to_tokens, token_spans
 
 _TOKENS_PER_BATCH = {"cpu": 2048, "cuda": 65_536}
 

@@ -9,7 +9,8 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from gpuxai.maskers.segments import resize, shrink
+from gpuxai.io.arrays import as_tensor
+from gpuxai.maskers.image.segments import resize, shrink
 
 Fill = str | float | Sequence[Any] | Tensor | NDArray[Any]
 
@@ -57,14 +58,6 @@ def named_colour(name: str) -> Tensor:
             f"Unknown fill {name!r}. Use {', '.join(NAMED_FILLS)}, a colour such as 'black' or (128, 128, 128), "
             "or a tensor like the model's input."
         ) from None
-
-
-def as_tensor(values: Any) -> Tensor:
-    """Any array-like as a CPU tensor, whatever its strides, byte order or write flag."""
-    if isinstance(values, Tensor):
-        return values.detach().cpu().as_subclass(Tensor)
-    array = np.asarray(values)
-    return torch.from_numpy(np.require(array, array.dtype.newbyteorder("="), ["C", "W"]))
 
 
 def check_fill(fill: Fill) -> None:

@@ -8,9 +8,9 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
-from gpuxai.game import Format, Masker, Rows
-from gpuxai.maskers import regions
-from gpuxai.maskers.layout import from_planes
+from gpuxai.core.game import Format, Masker, Rows
+from gpuxai.maskers.image import regions
+from gpuxai.maskers.image.layout import from_planes
 from gpuxai_kernels import make_renderer
 
 

@@ -9,8 +9,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from gpuxai.exports import import_extra
-from gpuxai.maskers.preprocess import PictureTransform
+from gpuxai.core.extras import import_extra
+from gpuxai.io.images import PictureTransform
 
 _NAMES = (
     "Name a model as 'timm/resnet50.a1_in1k', 'torchvision/resnet50' or a Hugging Face id such as "

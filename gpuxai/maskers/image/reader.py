@@ -12,15 +12,16 @@ import torch
 from PIL import Image
 from torch import Tensor
 
-from gpuxai.maskers.blended import BlendedMasker, variants
-from gpuxai.maskers.files import as_viewed, read_image
-from gpuxai.maskers.fills import COMPUTED_FILLS, Fill, as_tensor, is_image_set, named_colour
-from gpuxai.maskers.image import ImageMasker
-from gpuxai.maskers.layout import to_planes
-from gpuxai.maskers.palette import Palette, as_channels, to_rgb
-from gpuxai.maskers.preprocess import Preprocessor
-from gpuxai.maskers.segments import Segmenter, grid_segments, rank_segments, segment, square_grid
-from gpuxai.maskers.tokens import TokenMasker, from_patches, to_patches
+from gpuxai.io.arrays import as_tensor
+from gpuxai.io.images import as_viewed, read_image
+from gpuxai.maskers.image.blended import BlendedMasker, variants
+from gpuxai.maskers.image.fills import COMPUTED_FILLS, Fill, is_image_set, named_colour
+from gpuxai.maskers.image.layout import to_planes
+from gpuxai.maskers.image.paint import ImageMasker
+from gpuxai.maskers.image.palette import Palette, as_channels, to_rgb
+from gpuxai.maskers.image.preprocess import Preprocessor
+from gpuxai.maskers.image.segments import Segmenter, grid_segments, rank_segments, segment, square_grid
+from gpuxai.maskers.image.tokens import TokenMasker, from_patches, to_patches
 
 
 @dataclass(frozen=True)

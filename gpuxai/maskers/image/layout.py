@@ -4,7 +4,7 @@ import math
 
 from torch import Tensor
 
-from gpuxai.maskers.files import check_pixels
+from gpuxai.io.images import check_pixels
 
 LAYOUTS = ("channels_first", "channels_last")
 

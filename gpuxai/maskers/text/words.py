@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 import regex
 
-from gpuxai.explanation import Span
+from gpuxai.core.explanation import Span
 
 Splitter = str | Callable[[str], Iterable[tuple[int, int]]]
 SPLITTERS = ("words", "tokens", "sentences", "bag")

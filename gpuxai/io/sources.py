@@ -9,7 +9,7 @@ from typing import Any
 
 from torch.utils.data import DataLoader, Dataset, IterableDataset, Subset, default_collate
 
-from gpuxai.maskers.columns import is_frame, records
+from gpuxai.io.arrays import is_frame, records
 
 _INPUT_KEYS = ("image", "img", "pixel_values", "input", "text", "sentence")
 _LABEL_KEYS = ("label", "labels", "target")

@@ -11,8 +11,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from gpuxai.core.game import Game
 from gpuxai.estimation.regression import Design, pad
-from gpuxai.game import Game
 
 _STEPS = 12
 _ROWS_PER_STEP = 320

@@ -9,8 +9,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from gpuxai.game import Format, Rows
-from gpuxai.maskers.image import ImageMasker
+from gpuxai.core.game import Format, Rows
+from gpuxai.maskers.image.paint import ImageMasker
 
 _PLAIN_TRANSFORMERS = ("vit", "deit", "dinov2", "dinov2_with_registers")
 

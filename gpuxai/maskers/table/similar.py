@@ -14,9 +14,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from gpuxai.game import Format, Rows
-from gpuxai.maskers.background import Background
-from gpuxai.maskers.table import TableMasker, keep
+from gpuxai.core.game import Format, Rows
+from gpuxai.maskers.table.background import Background
+from gpuxai.maskers.table.rows import TableMasker, keep
 
 _MOST_DONORS = 4096
 _LEAST_POOL = 16

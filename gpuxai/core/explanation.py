@@ -9,9 +9,9 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import torch
 from torch import Tensor
 
-from gpuxai.checks import whole_number
-from gpuxai.findings import Interaction, LocalTree, Rule
-from gpuxai.game import Stop
+from gpuxai.core.checks import whole_number
+from gpuxai.core.findings import Interaction, LocalTree, Rule
+from gpuxai.core.game import Stop
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -208,19 +208,19 @@ class Explanation:
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write one safetensors file, whole or not at all. `gpuxai.load` opens it without the model."""
-        from gpuxai.storage import save
+        from gpuxai.io.storage import save
 
         save(self, path)
 
     def to_frame(self) -> Any:
         """A pandas DataFrame with a row per target and feature."""
-        from gpuxai.exports import to_frame
+        from gpuxai.io.exports import to_frame
 
         return to_frame(self)
 
     def to_shap(self, target: int | str | None = None, *, pixels: bool = True) -> Any:
         """A `shap.Explanation` for shap's own plots, of one target or all. `gpuxai.to_shap` has the details."""
-        from gpuxai.exports import to_shap
+        from gpuxai.io.exports import to_shap
 
         return to_shap(self, target, pixels=pixels)
 

@@ -8,8 +8,8 @@ from typing import cast
 import numpy as np
 from torch import Tensor
 
+from gpuxai.core.game import Bins, Features
 from gpuxai.estimation.sampling import Floats, Law, Sample, draw, draw_coins
-from gpuxai.game import Bins, Features
 
 
 @dataclass(frozen=True)

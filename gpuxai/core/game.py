@@ -13,7 +13,7 @@ from typing import Any, ClassVar, Literal, NamedTuple, Protocol
 import torch
 from torch import Tensor, nn
 
-from gpuxai.findings import Interaction, LocalTree, Rule
+from gpuxai.core.findings import Interaction, LocalTree, Rule
 
 
 @dataclass(frozen=True)

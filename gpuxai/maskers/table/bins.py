@@ -11,10 +11,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from gpuxai.game import Bins, Format, Rows
-from gpuxai.maskers.background import Background
-from gpuxai.maskers.columns import Column
-from gpuxai.maskers.table import RowMasker, keep
+from gpuxai.core.game import Bins, Format, Rows
+from gpuxai.maskers.table.background import Background
+from gpuxai.maskers.table.columns import Column
+from gpuxai.maskers.table.rows import RowMasker, keep
 from gpuxai.plots.text import number, stated
 
 _LEAST_POOL = 2048

@@ -12,7 +12,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from gpuxai.maskers.columns import Schema, as_array, is_frame
+from gpuxai.io.arrays import as_array, is_frame
+from gpuxai.maskers.table.columns import Schema
 
 Groups = Mapping[str, Sequence[Any]] | Sequence[Sequence[Any]]
 

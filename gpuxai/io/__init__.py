@@ -1,0 +1,1 @@
+"""Reading images, tables and datasets, and saving results."""

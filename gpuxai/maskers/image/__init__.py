@@ -1,0 +1,1 @@
+"""Hiding the regions of an image or volume."""

@@ -1,0 +1,1 @@
+"""Hiding the words of a text."""
