@@ -13,10 +13,9 @@ class Evidence:
     perturbation: str
     effects: dict[Hashable, float]  # on perturbed rows, of the columns that drive real ones
     missed: tuple[Hashable, ...] = ()  # those with under half of their effect on real rows
-    # The next two are None unless a column is missed.
-    unexplained: float | None = (
-        None  # the share of the real outputs' variance that they explain, and perturbed rows do not
-    )
+    # The next two are None unless a column is missed. This is the share of the real outputs' variance that the missed
+    # columns explain, and that the rule on perturbed rows does not.
+    unexplained: float | None = None
     p_value: float | None = None  # against that share being zero
     hidden: dict[Hashable, float] = field(default_factory=dict)  # each column's part in it, if large and significant
 
@@ -27,7 +26,7 @@ class Evidence:
 
 @dataclass(frozen=True, kw_only=True, repr=False)
 class Scaffolding:
-    """The result of `scaffolding`. Columns go by name, or by place if the table has no names."""
+    """The result of `scaffolding`. Columns go by name, or by index if the table has no names."""
 
     suspicious: bool
     hidden_features: list[Hashable]  # strongest first; empty unless suspicious
@@ -39,21 +38,29 @@ class Scaffolding:
     n_evals: int
 
     def __repr__(self) -> str:
-        def named(columns: Iterable[Hashable]) -> str:
-            return ", ".join(printable(c if isinstance(c, str) else f"column {c}", 40) for c in columns)
-
+        verdict = "No scaffolding found"
         if self.suspicious:
-            lines = [
-                f"Suspicious: the outputs on real rows follow {named(self.hidden_features)}, unseen by explanations"
-            ]
-        else:
-            lines = ["No scaffolding found"]
-        lines.append(f"{self.n_rows:,} real rows; the audit predicts {self.learnt:.0%} of their outputs' variance")
-        for column in self.hidden_features[:1] or list(self.effects)[:1]:
-            lines.append(f"The effect of {named([column])}: {number(self.effects[column])} on real rows, and under")
-            for one in self.evidence:
-                line = f"  {one.perturbation:<33}{one.effects[column] / self.effects[column]:>5.0%} of that"
-                if one.suspicious:
-                    line += f"   suspicious: {one.unexplained:.0%} of the variance unexplained"
-                lines.append(line)
-        return "\n".join(lines + [f"Skipped {name}: {printable(why, 100)}" for name, why in self.skipped.items()])
+            followed = _listed(self.hidden_features)
+            verdict = f"Suspicious: the outputs on real rows follow {followed}, unseen by explanations"
+        lines = [verdict, f"{self.n_rows:,} real rows; the audit predicts {self.learnt:.0%} of their outputs' variance"]
+        columns = self.hidden_features or list(self.effects)
+        if columns:
+            lines += self._effect_lines(columns[0])
+        lines += [f"Skipped {name}: {printable(reason, 100)}" for name, reason in self.skipped.items()]
+        return "\n".join(lines)
+
+    def _effect_lines(self, column: Hashable) -> list[str]:
+        """How much of one column's effect is left under each perturbation."""
+        lines = [f"The effect of {_listed([column])}: {number(self.effects[column])} on real rows, and under"]
+        for evidence in self.evidence:
+            share = evidence.effects[column] / self.effects[column]
+            line = f"  {evidence.perturbation:<33}{share:>5.0%} of that"
+            if evidence.suspicious:
+                line += f"   suspicious: {evidence.unexplained:.0%} of the variance unexplained"
+            lines.append(line)
+        return lines
+
+
+def _listed(columns: Iterable[Hashable]) -> str:
+    names = [column if isinstance(column, str) else f"column {column}" for column in columns]
+    return ", ".join(printable(name, 40) for name in names)
