@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import torch
@@ -18,7 +20,7 @@ def test_importance_is_the_mean_absolute_value_with_its_standard_error():
     sizes = np.abs((rows - rows.mean(0)) * slopes)
     np.testing.assert_allclose(summary.importance, sizes.mean(0))
     np.testing.assert_allclose(summary.stderr, sizes.std(0, ddof=1) / 40**0.5)
-    assert list(summary.to_frame().index) == [one.name for one in summary.top()] == ["b", "a", "c"]
+    assert list(summary.to_frame().index) == [ranked.name for ranked in summary.top()] == ["b", "a", "c"]
     assert len(summary) == 40
 
 
@@ -26,7 +28,7 @@ def test_two_classes_face_one_way_and_every_figure_draws(tmp_path):
     table, _ = loans()
     table.loc[3, "rate"] = np.nan
     explainer = TabularExplainer(lender(), table[:20])
-    mixed, fixed = (gpuxai.summarise(explainer.explain_many(table[:30], targets=one)) for one in (None, "good"))
+    mixed, fixed = (gpuxai.summarise(explainer.explain_many(table[:30], targets=target)) for target in (None, "good"))
     assert mixed.target == "good"
     other = gpuxai.summarise(explainer.explain_many(table[:30], targets="bad"))
     assert (other.target, other.mean.tolist()) == ("bad", pytest.approx((-mixed.mean).tolist()))
@@ -53,11 +55,11 @@ def test_signed_views_refuse_a_mixture_of_classes():
 def test_the_words_of_a_corpus_and_the_texts_that_cover_them():
     texts = ["good film", "A good Film", "bad bad film", "a bad one", "😍 film"]
     summary = gpuxai.summarise(TextExplainer(sentiment).explain_many(texts))
-    assert [(one.name, round(one.mean, 6), one.n_inputs) for one in summary.top(2)] == [
+    assert [(ranked.name, round(ranked.mean, 6), ranked.n_inputs) for ranked in summary.top(2)] == [
         ("good", 2, 2),
         ("bad", -1.5, 2),
     ]
-    assert {texts[place][-8:] for place in summary.pick(3, 1)} == {"ood film", "bad film", "😍 film"}
+    assert {texts[index][-8:] for index in summary.pick(3, 1)} == {"ood film", "bad film", "😍 film"}
 
 
 def test_the_pick_takes_what_is_not_yet_covered():
@@ -87,17 +89,30 @@ def test_groups_are_shuffled_together_under_any_metric():
         return x[:, 0] - x[:, 1] + x[:, 2]
 
     explainer = TabularExplainer(model, rows, groups={"twins": [0, 1]})
-    found = gpuxai.permutation_importance(explainer, rows, rows[:, 2] > 0, metric=roc_auc_score)
-    assert found.names == ("twins", "feature 2")
-    assert found.values.tolist() == pytest.approx([0, 0.5], abs=0.05)
+    importance = gpuxai.permutation_importance(explainer, rows, rows[:, 2] > 0, metric=roc_auc_score)
+    assert importance.names == ("twins", "feature 2")
+    assert importance.values.tolist() == pytest.approx([0, 0.5], abs=0.05)
 
 
 def test_permuted_frames_are_aligned_and_labels_are_checked():
     table, labels = loans()
     explainer = TabularExplainer(lender(), table[:5])
-    found = gpuxai.permutation_importance(explainer, table.iloc[:, ::-1].assign(extra=1), labels)
-    assert found.names[found.values.argmax()] == "age"
+    importance = gpuxai.permutation_importance(explainer, table.iloc[:, ::-1].assign(extra=1), labels)
+    assert importance.names[importance.values.argmax()] == "age"
     encoded = explainer.model[-1].feature_importances_  # three towns, then age, rate and owner
-    assert found.gini.tolist() == pytest.approx([*encoded[3:5], encoded[:3].sum(), encoded[5]])
+    assert importance.gini.tolist() == pytest.approx([*encoded[3:5], encoded[:3].sum(), encoded[5]])
     with pytest.raises(ValueError, match="not all classes"):
         gpuxai.permutation_importance(explainer, table, table.age)
+
+
+def test_a_method_of_the_users_keeps_its_name_and_spends_no_budget():
+    rows = data(9, 12)
+    explanation = TabularExplainer(curved, rows).explain(rows[0], budget=100)
+    assert "(budget spent)" in repr(explanation)
+
+    def first_line(**changes):
+        return repr(replace(explanation, record=replace(explanation.record, **changes))).splitlines()[0]
+
+    calls = f"12 features, {explanation.n_evals} model calls"
+    assert first_line(method="LeaveOneOut", estimator="custom") == f"Explanation: LeaveOneOut, {calls}"
+    assert first_line(method="integrated_gradients").startswith("Explanation: Integrated gradients,")

@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 Z95 = 1.96  # standard errors to either side of a 95% interval
+_ROUNDING = 1e-6  # of the greatest value: two values this close are tied, even where both are exact
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -35,7 +36,7 @@ class Record:
     precision_error: float  # its measured error, as a share of the outputs' spread
     masking: dict[str, Any]  # how the input was cut into features, and how they were hidden
     mirrored: tuple[str, str] | None = None  # the model's two classes, where one's values are the other's negated
-    mirror_sum: int = 1  # of those two's outputs: 1 for probabilities, and 0 for margins or log-odds
+    mirror_sum: int = 1  # of the two classes' outputs: 1 for probabilities, and 0 for margins or log-odds
 
 
 class Span(NamedTuple):
@@ -94,15 +95,15 @@ class Explanation:
     feature_names: tuple[str, ...]
     output: str
     predicted: Predicted
-    fidelity: Tensor | None  # [T]
+    fidelity: Tensor | None  # [T]: how well one value per feature describes the model, as an R²
     n_evals: int
     record: Record
     input: Tensor | Text | Cells | None = None  # a picture is as displayed, [H, W, 3] uint8
-    segments: Tensor | None = None  # [H, W]
+    segments: Tensor | None = None  # [H, W]: each pixel's feature
     pixel_values: Tensor | None = None  # [T, H, W]
     rule: Rule | None = None  # from anchors, whose values are each feature's gain in precision over `base`
     trees: tuple[LocalTree, ...] | None = None  # one per target, from Lime(tree_depth=...)
-    interactions: tuple[tuple[Interaction, ...], ...] | None = None  # the same, from Lime(interactions=...)
+    interactions: tuple[tuple[Interaction, ...], ...] | None = None  # per target, from Lime(interactions=...)
 
     @property
     def labels(self) -> tuple[str, ...]:
@@ -124,53 +125,49 @@ class Explanation:
             raise ValueError(f"Target {target!r} was not explained. Choose from {explained}, or explain it too.")
         return known.index(target)
 
-    def _side(self, target: int | str) -> tuple[str, int, int]:
-        """A target's name, row and sign. Of two mirrored classes, the one not explained is the first row negated."""
-        pair = self.record.mirrored or ()
-        index = pair.index(target) if target in pair else target
-        if pair and index in (0, 1) and index not in self.targets:
-            return pair[int(index)], 0, -1
-        return self.target_names[row := self.row(target)], row, 1
-
     def top(self, k: int = 5, target: int | str | None = None) -> list[Feature]:
         """The `k` features of greatest absolute value, greatest first."""
         row = self.row(target)
         values = self.values[row]
         order = values.abs().argsort(descending=True, stable=True)[: whole_number("k", k, 0)]
-        return [
-            Feature(
-                i, self.feature_names[i], float(values[i]), None if self.stderr is None else float(self.stderr[row, i])
-            )
-            for i in order.tolist()
-        ]
+        features = []
+        for index in order.tolist():
+            stderr = None if self.stderr is None else float(self.stderr[row, index])
+            features.append(Feature(index, self.feature_names[index], float(values[index]), stderr))
+        return features
 
     def settled(self, target: int | str | None = None) -> int:
-        """How many places of `top` are settled: each beats every later one by more than a 95% interval."""
+        """How many ranks of `top` are settled: each beats every later one by more than a 95% interval."""
         row = self.row(target)
         if self.stderr is None:
             raise ValueError(
                 f"The method {self.record.method!r} has no error bars to settle an order. Use 'shap' or 'lime'."
             )
-        size, order = self.values[row].abs().sort(descending=True, stable=True)
-        error = self.stderr[row, order]
-        rounding = 1e-6 * size[0]
-        for place in range(len(size) - 1):
-            margin = Z95 * torch.hypot(error[place], error[place + 1 :]) + rounding
-            if (size[place] - size[place + 1 :] <= margin).any():
-                return place
-        return len(size)
+        sizes, order = self.values[row].abs().sort(descending=True, stable=True)
+        errors = self.stderr[row, order]
+        rounding = _ROUNDING * sizes[0]
+        for rank in range(len(sizes) - 1):
+            leads = sizes[rank] - sizes[rank + 1 :]
+            margins = Z95 * torch.hypot(errors[rank], errors[rank + 1 :]) + rounding
+            if (leads <= margins).any():
+                return rank
+        return len(sizes)
 
     @property
     def relative_error(self) -> Tensor | None:
         """‖stderr‖ / ‖values‖ for each target, `[T]`: what `tolerance` is compared with."""
-        return None if self.stderr is None else relative_error(self.values, self.stderr)
+        if self.stderr is None:
+            return None
+        return relative_error(self.values, self.stderr)
 
     def heatmap(self, target: int | str | None = None) -> Tensor:
         """`[H, W]`, in which each pixel holds its segment's whole value, or its own where the method gives one."""
         if self.segments is None:
             raise ValueError("Only an image has a heatmap. Use values, top() or plot() for this explanation.")
         row = self.row(target)
-        return self.values[row][self.segments] if self.pixel_values is None else self.pixel_values[row]
+        if self.pixel_values is not None:
+            return self.pixel_values[row]
+        return self.values[row][self.segments]
 
     def plot(
         self, target: int | str | None = None, *, k: int = 8, path: str | os.PathLike[str] | None = None
@@ -233,5 +230,27 @@ class Explanation:
         return self.to_html()
 
 
+class SignedRow(NamedTuple):
+    """`sign * values[row]` explains the class `name`."""
+
+    name: str
+    row: int
+    sign: int
+
+
+def signed_row(explanation: Explanation, target: int | str) -> SignedRow:
+    """Where a target's values are. Of two mirrored classes, the one not explained is the first row negated."""
+    classes = explanation.record.mirrored
+    if classes:
+        index = classes.index(target) if target in classes else target
+        if index in (0, 1) and index not in explanation.targets:
+            return SignedRow(classes[int(index)], row=0, sign=-1)
+    row = explanation.row(target)
+    return SignedRow(explanation.target_names[row], row, sign=1)
+
+
 def relative_error(values: Tensor, stderr: Tensor) -> Tensor:
-    return (stderr.double().square().sum(-1) / values.double().square().sum(-1).clamp_min(1e-300)).sqrt()
+    """‖stderr‖ / ‖values‖ over the last axis, in float64. It is zero where both are."""
+    variance = stderr.double().square().sum(-1)
+    squared_norm = values.double().square().sum(-1)
+    return (variance / squared_norm.clamp_min(1e-300)).sqrt()

@@ -45,9 +45,15 @@ class Importance:
 
     def plot(self, k: int = 15, *, path: str | os.PathLike[str] | None = None) -> "Figure":
         """Bars of the `k` most important features, beside their Gini importance where there is one."""
+        from gpuxai.plots.figure import check_bar_count
         from gpuxai.plots.summary import permutation
 
-        return permutation(self, k, path)
+        top = self.values.argsort(descending=True, stable=True)[: check_bar_count(k)]
+        names = [self.names[feature] for feature in top.tolist()]
+        falls = self.values[top].tolist()
+        stderrs = self.stderr[top].tolist()
+        gini = None if self.gini is None else self.gini[top].tolist()
+        return permutation(names, falls, stderrs, gini, path, metric=self.metric, score=self.score)
 
     def __repr__(self) -> str:
         order = self.values.argsort(descending=True, stable=True)[:10].tolist()

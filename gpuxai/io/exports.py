@@ -8,11 +8,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from gpuxai.core.explanation import Z95, Cells, Explanation, Text
+from gpuxai.core.explanation import Z95, Cells, Explanation, Text, signed_row
 from gpuxai.core.extras import import_extra
+
+_NO_FEATURE = -1
 
 
 def to_frame(explanation: Explanation) -> Any:
+    """A pandas DataFrame with a row per target and feature."""
     n_targets, n_features = explanation.values.shape
     columns = {
         "target": [target for target in explanation.targets for _ in range(n_features)],
@@ -40,92 +43,163 @@ def to_shap(
         pixels: False gives an image's regions, `[D]`, as the waterfall and bar plots need.
     """
     shap = import_extra("shap")
-    given = [explanations] if isinstance(explanations, Explanation) else list(explanations)
-    if not given or not all(isinstance(one, Explanation) for one in given):
+    batch = _checked_batch(explanations)
+    batch = _align_targets(batch, target)
+    first = batch[0]
+    target_names = [list(explanation.target_names) for explanation in batch]
+    same_targets = all(names == target_names[0] for names in target_names)
+    _check_stackable(batch, same_targets)
+
+    target_axis = len(target_names[0]) > 1 or not same_targets
+    rows = [_shap_fields(explanation, pixels, target_axis) for explanation in batch]
+    if first.segments is not None and pixels and len({row["values"].shape for row in rows}) > 1:
+        raise ValueError("These images differ in size, and shap's image plot needs one. Export each size apart.")
+    common_keys = [key for key in rows[0] if all(key in row for row in rows)]
+    fields = {key: _stack([row[key] for row in rows]) for key in common_keys}
+    if _has_columns(first) or (len(rows) == 1 and "feature_names" in fields):
+        fields["feature_names"] = rows[0]["feature_names"]
+
+    exported = shap.Explanation(**fields, output_names=target_names[0] if target_axis else None)
+    if not same_targets:  # given names by row, shap would guess their axes from the shapes, at times wrongly
+        axes = [0, *exported.output_dims]
+        exported.output_names = import_extra("slicer").Obj(np.array(target_names, object), axes)
+    if isinstance(explanations, Explanation):
+        # It went through a batch of one, in which shap cannot take the targets' axis for the features'.
+        return exported[0]
+    return exported
+
+
+def _checked_batch(explanations: Explanation | Iterable[Explanation]) -> list[Explanation]:
+    if isinstance(explanations, Explanation):
+        return [explanations]
+    batch = list(explanations)
+    if not batch or not all(isinstance(explanation, Explanation) for explanation in batch):
         raise TypeError("to_shap takes an Explanation, or an iterable of at least one, as explain_many gives.")
-    if len({(type(one.input), one.output) for one in given}) > 1:
+    if len({(type(explanation.input), explanation.output) for explanation in batch}) > 1:
         raise ValueError("These explanations differ in their kind of input or in `output`. Export each kind apart.")
-    given = _aligned(given, target)
-    first, names = given[0], [list(one.target_names) for one in given]
-    same_targets = all(own == names[0] for own in names)
-    by_column = first.segments is None and not isinstance(first.input, Text)
-    if by_column and any(one.feature_names != first.feature_names for one in given):
+    return batch
+
+
+def _has_columns(explanation: Explanation) -> bool:
+    """Whether every input has the same features, unlike the regions of images and the words of texts."""
+    return explanation.segments is None and not isinstance(explanation.input, Text)
+
+
+def _check_stackable(batch: list[Explanation], same_targets: bool) -> None:
+    first = batch[0]
+    if _has_columns(first) and any(explanation.feature_names != first.feature_names for explanation in batch):
         raise ValueError("These rows have different features. Export those of each explainer apart.")
-    if not same_targets and (by_column or len(set(map(len, names))) > 1):
+    target_counts = {len(explanation.target_names) for explanation in batch}
+    if not same_targets and (_has_columns(first) or len(target_counts) > 1):
         raise ValueError(
             "These explanations have different targets, which shap's plots would mix. Explain one class for all, "
             "as in explain_many(rows, targets=0), or choose with target= one that they all have."
         )
-    with_axis = len(names[0]) > 1 or not same_targets
-    rows = [_fields(one, pixels, with_axis) for one in given]
-    if first.segments is not None and pixels and len({row["values"].shape for row in rows}) > 1:
-        raise ValueError("These images differ in size, and shap's image plot needs one. Export each size apart.")
-    fields = {key: _stack([row[key] for row in rows]) for key in rows[0] if all(key in row for row in rows)}
-    if by_column or (len(rows) == 1 and "feature_names" in fields):
-        fields["feature_names"] = rows[0]["feature_names"]
-    exported = shap.Explanation(**fields, output_names=names[0] if with_axis else None)
-    if not same_targets:  # given names by row, shap would guess their axes from the shapes, at times wrongly
-        exported.output_names = import_extra("slicer").Obj(np.array(names, object), [0, *exported.output_dims])
-    # Through a batch of one, in which shap cannot take the targets' axis for the features'.
-    return exported[0] if isinstance(explanations, Explanation) else exported
 
 
-def _aligned(explanations: list[Explanation], target: int | str | None) -> list[Explanation]:
-    if target is None and len({one.targets for one in explanations}) > 1:
-        target = 1 if all(one.record.mirrored for one in explanations) else None
-    return explanations if target is None else [_only(one, target) for one in explanations]
+def _align_targets(batch: list[Explanation], target: int | str | None) -> list[Explanation]:
+    """Narrow all to `target`. Without one, a mixture of two mirrored classes is turned to the second."""
+    if target is None:
+        mixed = len({explanation.targets for explanation in batch}) > 1
+        if not (mixed and all(explanation.record.mirrored for explanation in batch)):
+            return batch
+        target = 1
+    return [_narrowed(explanation, target) for explanation in batch]
 
 
-def _only(one: Explanation, target: int | str) -> Explanation:
+def _narrowed(explanation: Explanation, target: int | str) -> Explanation:
     """With the fields that are exported narrowed to one target, which may be the mirror image of that explained."""
-    name, row, sign = one._side(target)
+    name, row, sign = signed_row(explanation, target)
+    stderr = explanation.stderr
+    if stderr is not None:
+        stderr = stderr[[row]]
+    pixel_values = explanation.pixel_values
+    if pixel_values is not None:
+        pixel_values = sign * pixel_values[[row]]
+    base = explanation.base[[row]]
+    if sign < 0:
+        base = explanation.record.mirror_sum - base
+    values = sign * explanation.values[[row]]
     return replace(
-        one,
-        values=sign * one.values[[row]],
-        stderr=None if one.stderr is None else one.stderr[[row]],
-        pixel_values=None if one.pixel_values is None else sign * one.pixel_values[[row]],
-        base=sign * one.base[[row]] + (sign < 0) * one.record.mirror_sum,
-        target_names=(name,),
+        explanation, values=values, stderr=stderr, pixel_values=pixel_values, base=base, target_names=(name,)
     )
 
 
-def _fields(one: Explanation, pixels: bool, with_axis: bool) -> dict[str, Any]:
+def _shap_fields(explanation: Explanation, pixels: bool, target_axis: bool) -> dict[str, Any]:
     """The arguments of `shap.Explanation` for one input."""
-    values, margin = one.values, None if one.stderr is None else Z95 * one.stderr
-    fields: dict[str, Any] = {"feature_names": list(one.labels if one.segments is not None else one.feature_names)}
-    if one.segments is not None and pixels:
-        values = _shared(values, one.segments) if one.pixel_values is None else one.pixel_values
-        values, margin = (values / 3)[..., None].expand(*values.shape, 3), None
-        fields = {"data": one.input.numpy().copy()} if isinstance(one.input, Tensor) else {}
-    elif isinstance(one.input, Text):
-        tokens, owners = _tokens(one.input)
-        values, margin = _shared(values, owners), None if margin is None else _shared(margin, owners)
-        fields = {"data": np.array(tokens, object), "feature_names": [token.strip() for token in tokens]}
-    elif isinstance(one.input, Cells):
-        cells = [np.nan if cell is None else cell for cell in one.input.values]
-        fields["data"] = np.array(cells, object if any(isinstance(cell, str) for cell in cells) else float)
-    arrays = {"values": values, "base_values": one.base}
-    if margin is not None:
-        arrays |= {"lower_bounds": values - margin, "upper_bounds": values + margin}
-    for key, array in arrays.items():
-        fields[key] = (array.movedim(0, -1) if with_axis else array[0]).double().numpy().copy()[()]
-    return fields
+    values = explanation.values
+    margins = None if explanation.stderr is None else Z95 * explanation.stderr
+    fields: dict[str, Any] = {}
+    if explanation.segments is not None and pixels:
+        values = _by_channel(explanation, explanation.segments)
+        margins = None
+        if isinstance(explanation.input, Tensor):
+            fields["data"] = explanation.input.numpy().copy()
+    elif explanation.segments is not None:
+        fields["feature_names"] = list(explanation.labels)
+    elif isinstance(explanation.input, Text):
+        tokens, token_features = _tokens(explanation.input)
+        values = _share_out(values, token_features)
+        if margins is not None:
+            margins = _share_out(margins, token_features)
+        fields["data"] = np.array(tokens, object)
+        fields["feature_names"] = [token.strip() for token in tokens]
+    else:
+        fields["feature_names"] = list(explanation.feature_names)
+        if isinstance(explanation.input, Cells):
+            fields["data"] = _cell_array(explanation.input)
+
+    tensors = {"values": values, "base_values": explanation.base}
+    if margins is not None:
+        tensors |= {"lower_bounds": values - margins, "upper_bounds": values + margins}
+    return fields | {key: _targets_last(tensor, target_axis) for key, tensor in tensors.items()}
 
 
-def _shared(values: Tensor, owners: Tensor) -> Tensor:
-    """Each feature's value `[T, D]`, divided among the places that `owners` gives it. The owner -1 gives zero."""
-    owners = owners.long() + 1
-    return torch.nn.functional.pad(values, (1, 0))[:, owners] / owners.flatten().bincount()[owners]
+def _targets_last(tensor: Tensor, target_axis: bool) -> Any:
+    """From `[T, ...]` to a new float64 array `[..., T]`, or `[...]` without a target axis."""
+    tensor = tensor.movedim(0, -1) if target_axis else tensor[0]
+    return tensor.double().numpy().copy()[()]  # the empty index turns an array of no axes into a scalar
 
 
-def _tokens(shown: Text) -> tuple[list[str], Tensor]:
+def _by_channel(explanation: Explanation, segments: Tensor) -> Tensor:
+    """An image's values shared among its pixels and their three colours, `[T, H, W, 3]`."""
+    by_pixel = explanation.pixel_values
+    if by_pixel is None:
+        by_pixel = _share_out(explanation.values, segments)
+    return (by_pixel / 3)[..., None].expand(*by_pixel.shape, 3)
+
+
+def _cell_array(row: Cells) -> Any:
+    cells = [np.nan if cell is None else cell for cell in row.values]
+    if any(isinstance(cell, str) for cell in cells):
+        return np.array(cells, object)
+    return np.array(cells, float)
+
+
+def _share_out(values: Tensor, features: Tensor) -> Tensor:
+    """Divide each feature's value `[T, D]` among its tokens or pixels, whose `features` are given.
+
+    One of `_NO_FEATURE` gets zero, from a column that is put before the others.
+    """
+    padded = torch.nn.functional.pad(values, (1, 0))
+    columns = features.long() - _NO_FEATURE
+    sizes = columns.flatten().bincount()
+    return padded[:, columns] / sizes[columns]
+
+
+def _tokens(text: Text) -> tuple[list[str], Tensor]:
     """Pieces that join to the whole text, and their features. What the model did not read belongs to none."""
-    first, last = shown.read
-    cuts = [0, first, *(span.start for span in shown.spans[1:]), last, len(shown.text)]
-    owners = [-1, *(span.feature for span in shown.spans), -1]
-    pieces = [(shown.text[start:stop], owner) for start, stop, owner in zip(cuts[:-1], cuts[1:], owners, strict=True)]
-    pieces = [(token, owner) for token, owner in pieces if token or owner >= 0]
-    return [token for token, _ in pieces], torch.tensor([owner for _, owner in pieces])
+    read_start, read_stop = text.read
+    cuts = [0, read_start, *(span.start for span in text.spans[1:]), read_stop, len(text.text)]
+    piece_features = [_NO_FEATURE, *(span.feature for span in text.spans), _NO_FEATURE]
+    tokens = []
+    features = []
+    for start, stop, feature in zip(cuts[:-1], cuts[1:], piece_features, strict=True):
+        token = text.text[start:stop]
+        if token or feature != _NO_FEATURE:
+            tokens.append(token)
+            features.append(feature)
+    return tokens, torch.tensor(features)
 
 
 def _stack(rows: Sequence[Any]) -> Any:

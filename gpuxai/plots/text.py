@@ -1,88 +1,150 @@
 """Explanations in words."""
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
-from gpuxai.core.explanation import Z95, Explanation, Text
+from gpuxai.core.explanation import Z95, Explanation, Feature, Text
 
 POOR_FIDELITY = 0.5
 UNITS = {"raw": "output", "sigmoid": "probability", "log_odds": "log-odds"}
 _METHODS = {"shap": "SHAP", "lime": "LIME", "rise": "RISE", "gradcam": "Grad-CAM", "lrp": "LRP", "tree": "TreeSHAP"}
 _STOPS = {"enumerated": "exact", "tolerance": "tolerance met", "budget": "budget spent"}
+_CUSTOM_ESTIMATOR = "custom"  # in the record of a user's own method
+_JOINERS = "\u200c\u200d"  # of zero width, so not "printable", but part of emoji and of several scripts
+_MOST_TARGETS = 6  # in a figure or a notebook
+_LABEL_WIDTH = 48
+_REGION_LABEL_WIDTH = 28  # the bars share their row with two pictures
+_RANKED_NAME_WIDTH = 160
+_LEAST_MOVEMENT = 0.01  # of a probability, by all features together, below which the reader is cautioned
+_ROUNDING = 1e-9  # of the greatest value: what a linear solve leaves of an exact zero
 
 
 def printable(text: str, width: int) -> str:
     """A user's text on one line, without control characters, cut to `width`."""
-    text = "".join(char if char.isprintable() or char in "\u200c\u200d" else repr(char)[1:-1] for char in text)
-    return text if len(text) <= width else text[: width - 1] + "…"
+    text = "".join(map(_escaped, text))
+    if len(text) > width:
+        return text[: width - 1] + "…"
+    return text
+
+
+def _escaped(char: str) -> str:
+    if char.isprintable() or char in _JOINERS:
+        return char
+    return repr(char)[1:-1]
+
+
+def joined(separator: str, parts: Iterable[str]) -> str:
+    """The parts that are not empty."""
+    return separator.join(part for part in parts if part)
+
+
+def shown_rows(explanation: Explanation) -> range:
+    """The targets that a view of all of them has room for."""
+    return range(min(len(explanation.targets), _MOST_TARGETS))
 
 
 def units(explanation: Explanation) -> str:
+    """Those of the prediction."""
     return UNITS.get(explanation.output, explanation.output)
 
 
 def value_units(explanation: Explanation) -> str:
-    return "precision" if explanation.rule else units(explanation)
+    """Those of the features' values."""
+    if explanation.rule is not None:
+        return "precision"
+    return units(explanation)
 
 
 def method_name(explanation: Explanation) -> str:
-    return _METHODS.get(explanation.record.method, explanation.record.method.replace("_", " ").capitalize())
+    """As a title: "integrated_gradients" is "Integrated gradients". A name with capitals, as of a class, is kept."""
+    name = explanation.record.method
+    if name in _METHODS:
+        return _METHODS[name]
+    if name.islower():
+        return name.replace("_", " ").capitalize()
+    return name
 
 
 def number(value: float, digits: int = 4) -> str:
     """To so many digits, or to the last whole one."""
-    return f"{value:.0f}" if 10 ** (digits - 1) <= abs(value) < 1e15 else f"{value:.{digits}g}"
+    if 10 ** (digits - 1) <= abs(value) < 1e15:
+        return f"{value:.0f}"
+    return f"{value:.{digits}g}"
 
 
 def stated(name: str, value: object) -> str:
-    """A column and its value."""
-    return f"{name} is missing" if value is None else f"{name} = {number(value) if type(value) is float else value}"
+    """A column and its value, such as "age = 43"."""
+    if value is None:
+        return f"{name} is missing"
+    if type(value) is float:
+        return f"{name} = {number(value)}"
+    return f"{name} = {value}"
 
 
 def feature_label(explanation: Explanation, feature: int) -> str:
-    return printable(explanation.labels[feature], 28 if explanation.segments is not None else 48)
+    width = _LABEL_WIDTH if explanation.segments is None else _REGION_LABEL_WIDTH
+    return printable(explanation.labels[feature], width)
 
 
 def unread(explanation: Explanation) -> str:
     """What part of a text the model did not read, if any."""
-    shown = explanation.input
-    if not isinstance(shown, Text) or not (count := len(shown.text) - (shown.read[1] - shown.read[0])):
+    if not isinstance(explanation.input, Text):
         return ""
-    return f"{count:,} of {len(shown.text):,} characters unread"
+    length = len(explanation.input.text)
+    start, stop = explanation.input.read
+    n_unread = length - (stop - start)
+    if not n_unread:
+        return ""
+    return f"{n_unread:,} of {length:,} characters unread"
+
+
+def is_bare_index(name: str) -> bool:
+    """Whether a class's name is only a number, which needs the word "class" before it."""
+    return name.lstrip("-").isdigit()
 
 
 def class_name(name: str) -> str:
-    return f"class {name}" if name.lstrip("-").isdigit() else printable(name, 48)
+    if is_bare_index(name):
+        return f"class {name}"
+    return printable(name, _LABEL_WIDTH)
 
 
 def headline(explanation: Explanation, row: int) -> str:
+    """A target and its prediction."""
     name = class_name(explanation.target_names[row])
-    value = float(explanation.prediction[row])
-    return f"{name}: {number(value)}" if name == units(explanation) else f"{name}: {units(explanation)} {number(value)}"
+    prediction = number(float(explanation.prediction[row]))
+    if name == units(explanation):
+        return f"{name}: {prediction}"
+    return f"{name}: {units(explanation)} {prediction}"
 
 
 def quality(explanation: Explanation, row: int) -> str:
     """How far one target's values can be trusted."""
     parts = []
-    if (error := explanation.relative_error) is not None and explanation.record.stop != "enumerated":
-        parts.append(f"sampling error {float(error[row]):.0%}" if error[row] >= 0.01 else "sampling error under 1%")
+    errors = explanation.relative_error
+    if errors is not None and explanation.record.stop != "enumerated":
+        if errors[row] >= 0.01:
+            parts.append(f"sampling error {float(errors[row]):.0%}")
+        else:
+            parts.append("sampling error under 1%")
         parts.append(f"top {explanation.settled(explanation.targets[row])} settled")
     if explanation.fidelity is not None:
         fidelity = float(explanation.fidelity[row])
-        parts.append(f"fidelity {fidelity:.2f}" if fidelity >= 0 else "fidelity below 0")
+        if fidelity >= 0:
+            parts.append(f"fidelity {fidelity:.2f}")
+        else:
+            parts.append("fidelity below 0")
     return ", ".join(parts)
 
 
 def caution(explanation: Explanation, row: int) -> str:
     """What a reader of the bars alone would miss."""
-    if explanation.rule is not None and not explanation.rule.found:
-        return (
-            f"No rule reached a precision of {explanation.rule.wanted:.0%} within the budget. This is the best found."
-        )
-    if explanation.rule is not None and not explanation.rule.features:
+    rule = explanation.rule
+    if rule is not None and not rule.found:
+        return f"No rule reached a precision of {rule.wanted:.0%} within the budget. This is the best found."
+    if rule is not None and not rule.features:
         return "This holds whatever is hidden. If the model is a regressor, pass Anchors(margin=...)."
-    hides = explanation.pixel_values is None and explanation.rule is None and units(explanation) == "probability"
-    if hides and explanation.prediction[row] > 0.5 and 0 < explanation.values[row].abs().sum() < 0.01:
+    if _is_saturated(explanation, row):
         return "Hiding barely moves this probability. Try another fill or background, or output='log_odds'."
     if explanation.fidelity is None or explanation.fidelity[row] >= POOR_FIDELITY or not explanation.values[row].any():
         return ""
@@ -90,64 +152,126 @@ def caution(explanation: Explanation, row: int) -> str:
     return f"Poor fit: one value per feature describes {share:.0%} of what the model does around this input."
 
 
+def _values_come_from_masks(explanation: Explanation) -> bool:
+    """Not from gradients, nor from the search for a rule."""
+    return explanation.pixel_values is None and explanation.rule is None
+
+
+def _is_saturated(explanation: Explanation, row: int) -> bool:
+    """Whether the class stays likely whatever is hidden."""
+    if not _values_come_from_masks(explanation) or units(explanation) != "probability":
+        return False
+    movement = explanation.values[row].abs().sum()
+    return bool(explanation.prediction[row] > 0.5 and 0 < movement < _LEAST_MOVEMENT)
+
+
 def findings(explanation: Explanation, row: int) -> list[str]:
     """A rule, interactions and a local tree, as lines."""
-
-    def joined(conditions: Sequence[str], kept: Sequence[bool] = ()) -> str:
-        names = [printable(one, 48) for one in conditions]
-        names = [f'"{name}"' for name in names] if isinstance(explanation.input, Text) else names
-        signed = itertools.zip_longest(names, kept, fillvalue=True)
-        return " and ".join(str(name) if is_kept else f"not {name}" for name, is_kept in signed) or "always"
-
     lines = []
-    if rule := explanation.rule:
-        lines.append("IF " * bool(rule.features) + f"{joined(rule.conditions)} THEN {class_name(rule.outcome)}")
+    rule = explanation.rule
+    if rule is not None:
+        premise = _conjunction(explanation, rule.conditions)
+        if rule.features:
+            premise = f"IF {premise}"
+        lines.append(f"{premise} THEN {class_name(rule.outcome)}")
         lines.append(f"precision {rule.precision:.1%} (at least {rule.bound:.1%}), coverage {100 * rule.coverage:.3g}%")
     if explanation.interactions is not None:
-        pairs = [(joined(one.conditions), one.value, Z95 * one.stderr) for one in explanation.interactions[row]]
-        lines += (
-            ["together, beyond their own effects:", *ranking(pairs).splitlines()] if pairs else ["no pair stands out"]
-        )
+        pairs = explanation.interactions[row]
+        rows = [(_conjunction(explanation, pair.conditions), pair.value, Z95 * pair.stderr) for pair in pairs]
+        if rows:
+            lines += ["together, beyond their own effects:", *ranking(rows).splitlines()]
+        else:
+            lines.append("no pair stands out")
     if explanation.trees is not None:
         leaves, fidelity = explanation.trees[row]
-        rows = [(joined(leaf.conditions, leaf.kept), leaf.value, 0.0) for leaf in leaves]
+        rows = [(_conjunction(explanation, leaf.conditions, leaf.kept), leaf.value, 0.0) for leaf in leaves]
         notes = [f"{leaf.share:.0%} of the weight" for leaf in leaves]
         lines += [f"local tree, fidelity {fidelity:.2f}:", *ranking(rows, notes).splitlines()]
     return lines
 
 
+def _conjunction(explanation: Explanation, conditions: Sequence[str], kept: Sequence[bool] = ()) -> str:
+    """Such as "age > 41 and not town = Bonn". Without `kept`, every condition holds."""
+    terms = []
+    for condition, is_kept in itertools.zip_longest(conditions, kept, fillvalue=True):
+        term = printable(str(condition), _LABEL_WIDTH)
+        if isinstance(explanation.input, Text):
+            term = f'"{term}"'
+        if not is_kept:
+            term = f"not {term}"
+        terms.append(term)
+    return " and ".join(terms) or "always"
+
+
 def provenance(explanation: Explanation) -> str:
+    """The method, and the work that it did."""
+    work = f"{explanation.values.shape[1]} features, {explanation.n_evals:,} model calls"
+    reason = _why_it_stopped(explanation)
+    if reason:
+        work += f" ({reason})"
+    return joined(", ", [method_name(explanation), work, unread(explanation)])
+
+
+def _why_it_stopped(explanation: Explanation) -> str:
     record = explanation.record
-    missed = record.stop == "budget" and record.tolerance is not None
-    stop = "budget spent before the tolerance was met" if missed else _STOPS[record.stop]
-    size = f"{explanation.values.shape[1]} features, {explanation.n_evals:,} model calls"
-    size += f" ({stop})" if explanation.pixel_values is None and explanation.rule is None else ""
-    return ", ".join(filter(None, [method_name(explanation), size, unread(explanation)]))
+    if not _values_come_from_masks(explanation):
+        return ""
+    if record.stop == "budget" and record.estimator == _CUSTOM_ESTIMATOR:
+        return ""  # a user's method makes as many calls as it likes
+    if record.stop == "budget" and record.tolerance is not None:
+        return "budget spent before the tolerance was met"
+    return _STOPS[record.stop]
+
+
+def footer(explanation: Explanation, row: int) -> str:
+    """The last line of a figure or a highlighted text."""
+    return joined("; ", [provenance(explanation), quality(explanation, row)])
 
 
 def ranking(rows: Sequence[tuple[str, float, float]], notes: Sequence[str] | None = None) -> str:
     """Names, values and 95% margins, as indented lines."""
-    names = [printable(name, 160) for name, _, _ in rows]
-    dust = 1e-9 * max((abs(value) for _, value, _ in rows), default=0)  # what the solve leaves of an exact zero
-    numbers = [
-        f"{value * (abs(value) > dust) + 0:+#.3g}" + f" ± {margin:.2g}" * (margin > dust) for _, value, margin in rows
+    negligible = _ROUNDING * max((abs(value) for _, value, _ in rows), default=0)
+    columns = [
+        [printable(name, _RANKED_NAME_WIDTH) for name, _, _ in rows],
+        [_with_margin(value, margin, negligible) for _, value, margin in rows],
     ]
-    columns = [[cell.ljust(max(map(len, column))) for cell in column] for column in (names, numbers, notes) if column]
-    return "\n".join("  ".join(["", *cells]).rstrip() for cells in zip(*columns, strict=True))
+    if notes:
+        columns.append(list(notes))
+    lines = zip(*map(_padded, columns), strict=True)
+    return "\n".join("  ".join(["", *cells]).rstrip() for cells in lines)
+
+
+def _with_margin(value: float, margin: float, negligible: float) -> str:
+    if abs(value) <= negligible:
+        value = 0.0
+    if margin > negligible:
+        return f"{value:+#.3g} ± {margin:.2g}"
+    return f"{value:+#.3g}"
+
+
+def _padded(cells: Sequence[str]) -> list[str]:
+    width = max(map(len, cells), default=0)
+    return [cell.ljust(width) for cell in cells]
 
 
 def describe(explanation: Explanation, k: int = 5, most_targets: int = 5) -> str:
+    """What printing an explanation shows."""
     lines = [f"Explanation: {provenance(explanation)}"]
     for row, target in enumerate(explanation.targets[:most_targets]):
-        lines.append(headline(explanation, row))
         if explanation.rule is None:
-            lines[-1] += f" (base {number(float(explanation.base[row]))})"
+            lines.append(f"{headline(explanation, row)} (base {number(float(explanation.base[row]))})")
             top = explanation.top(k, target)
-            lines.append(
-                ranking([(feature_label(explanation, f.feature), f.value, Z95 * (f.stderr or 0)) for f in top])
-            )
+            rows = [(feature_label(explanation, entry.feature), entry.value, margin_of(entry)) for entry in top]
+            lines.append(ranking(rows))
+        else:
+            lines.append(headline(explanation, row))
         notes = [quality(explanation, row), caution(explanation, row), *findings(explanation, row)]
         lines += [f"  {note}" for note in notes if note]
     if len(explanation.targets) > most_targets:
         lines.append(f"and {len(explanation.targets) - most_targets} more targets")
     return "\n".join(lines)
+
+
+def margin_of(feature: Feature) -> float:
+    """Half the width of its 95% interval, or zero if it has none."""
+    return Z95 * (feature.stderr or 0)
