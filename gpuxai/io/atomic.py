@@ -9,7 +9,9 @@ from typing import BinaryIO
 
 
 def check_destination(path: str | os.PathLike[str]) -> None:
-    if os.path.isdir(path) or not os.path.isdir(os.path.dirname(path) or "."):
+    """Refuse a path that cannot become a file, before any work is spent on its content."""
+    folder = os.path.dirname(path) or "."
+    if os.path.isdir(path) or not os.path.isdir(folder):
         raise FileNotFoundError(f"Cannot write {os.fspath(path)!r}. Name a file in an existing folder.")
 
 
@@ -26,8 +28,7 @@ def atomic_file(path: Path, scratch: Path | None = None) -> Iterator[BinaryIO]:
     except OSError as error:
         if error.errno is None:
             raise
-        raise OSError(
-            error.errno, f"Cannot write {str(path)!r}: {error.strerror}. What was saved before is intact."
-        ) from error
+        message = f"Cannot write {str(path)!r}: {error.strerror}. What was saved before is intact."
+        raise OSError(error.errno, message) from error
     finally:
         partial.unlink(missing_ok=True)

@@ -17,9 +17,11 @@ from gpuxai.core.findings import Interaction, Leaf, LocalTree, Rule
 from gpuxai.io.atomic import atomic_file, check_destination
 
 FORMAT = 1
-_KEY = "gpuxai"
+_HEADER_KEY = "gpuxai"  # in the safetensors metadata
+# The fields that are kept as tensors. The pictures are the large ones, which a reader may pass over.
 _NUMBERS = ("values", "stderr", "prediction", "base", "fidelity")
 _PICTURES = ("input", "segments", "pixel_values")
+_BYTE_VALUES = 256  # up to so many features, a pixel's segment fits a byte
 
 
 class NewerFormatError(ValueError):
@@ -34,13 +36,23 @@ def check_format(version: int, known: int, path: Path) -> None:
 
 
 def encode(explanation: Explanation, source: dict[str, Any] | None = None) -> bytes:
-    """`source` says which item of a run this is."""
-    tensors = {name: getattr(explanation, name) for name in _NUMBERS + _PICTURES}
+    """The whole file. `source` says which item of a run this is."""
+    header = json.dumps(_header(explanation, source))
+    return safetensors.numpy.save(_arrays(explanation), {_HEADER_KEY: header})
+
+
+def _arrays(explanation: Explanation) -> dict[str, Any]:
+    fields = {name: getattr(explanation, name) for name in _NUMBERS + _PICTURES}
     if explanation.segments is not None:
-        tensors["segments"] = explanation.segments.to(
-            torch.uint8 if len(explanation.feature_names) <= 256 else torch.int32
-        )
-    header = {
+        dtype = torch.uint8 if len(explanation.feature_names) <= _BYTE_VALUES else torch.int32
+        fields["segments"] = explanation.segments.to(dtype)
+    if isinstance(explanation.input, Text | Cells):  # these go in the header
+        del fields["input"]
+    return {name: tensor.contiguous().numpy() for name, tensor in fields.items() if tensor is not None}
+
+
+def _header(explanation: Explanation, source: dict[str, Any] | None) -> dict[str, Any]:
+    header: dict[str, Any] = {
         "format": FORMAT,
         "targets": explanation.targets,
         "target_names": explanation.target_names,
@@ -51,19 +63,21 @@ def encode(explanation: Explanation, source: dict[str, Any] | None = None) -> by
         "record": asdict(explanation.record),
         "source": source,
     }
-    for key, kind in (("text", Text), ("cells", Cells)):
-        if isinstance(explanation.input, kind):
-            header[key] = tensors.pop("input")._asdict()
-    findings = {
-        "rule": explanation.rule and explanation.rule._asdict(),
-        "trees": explanation.trees
-        and [{"leaves": [one._asdict() for one in leaves], "fidelity": fit} for leaves, fit in explanation.trees],
-        "interactions": explanation.interactions
-        and [[one._asdict() for one in own] for own in explanation.interactions],
-    }
-    header |= {key: found for key, found in findings.items() if found}
-    arrays = {name: tensor.contiguous().numpy() for name, tensor in tensors.items() if tensor is not None}
-    return safetensors.numpy.save(arrays, {_KEY: json.dumps(header)})
+    if isinstance(explanation.input, Text):
+        header["text"] = explanation.input._asdict()
+    if isinstance(explanation.input, Cells):
+        header["cells"] = explanation.input._asdict()
+    if explanation.rule:
+        header["rule"] = explanation.rule._asdict()
+    if explanation.trees:
+        header["trees"] = [_tree_to_json(tree) for tree in explanation.trees]
+    if explanation.interactions:
+        header["interactions"] = [[pair._asdict() for pair in pairs] for pairs in explanation.interactions]
+    return header
+
+
+def _tree_to_json(tree: LocalTree) -> dict[str, Any]:
+    return {"leaves": [leaf._asdict() for leaf in tree.leaves], "fidelity": tree.fidelity}
 
 
 def save(explanation: Explanation, path: str | os.PathLike[str]) -> None:
@@ -74,12 +88,13 @@ def save(explanation: Explanation, path: str | os.PathLike[str]) -> None:
 
 @contextmanager
 def _opened(path: Path) -> Iterator[tuple[Any, dict[str, Any]]]:
+    """The file and its header. An error in reading either, also within the `with` block, is reported as damage."""
     if not path.is_file():
         hint = "Open a run's folder with gpuxai.open_run." if path.is_dir() else "Check the path."
         raise FileNotFoundError(f"There is no file {str(path)!r}. {hint}")
     try:
         with safe_open(path, "numpy") as file:
-            header = json.loads((file.metadata() or {})[_KEY])
+            header = json.loads((file.metadata() or {})[_HEADER_KEY])
             check_format(header["format"], FORMAT, path)
             yield file, header
     except NewerFormatError:
@@ -92,46 +107,66 @@ def _opened(path: Path) -> Iterator[tuple[Any, dict[str, Any]]]:
 
 
 def read_source(path: Path) -> Any:
+    """Which item of a run a file holds. Only the header is read."""
     with _opened(path) as (_, header):
         return header["source"]
 
 
-def _built(kind: Any, fields: dict[str, Any]) -> Any:
-    return kind(**{name: tuple(value) if isinstance(value, list) else value for name, value in fields.items()})
-
-
 def read(path: Path, pictures: bool) -> Explanation:
+    """Without `pictures`, an image's explanation lacks its input, segments and pixel values."""
     with _opened(path) as (file, header):
-        present = set(file.keys()) & set(_NUMBERS + _PICTURES if pictures else _NUMBERS)
-        tensors: dict[str, Any] = {"stderr": None, "fidelity": None}
-        tensors |= {name: torch.from_numpy(file.get_tensor(name)) for name in present}
-        if "segments" in tensors:
-            tensors["segments"] = tensors["segments"].long()
-        if text := header.get("text"):
-            tensors["input"] = Text(text["text"], tuple(Span(*span) for span in text["spans"]), tuple(text["read"]))
-        if cells := header.get("cells"):
-            tensors["input"] = _built(Cells, cells)
-        if rule := header.get("rule"):
-            tensors["rule"] = _built(Rule, rule)
-        if trees := header.get("trees"):
-            tensors["trees"] = tuple(
-                LocalTree(tuple(_built(Leaf, one) for one in t["leaves"]), t["fidelity"]) for t in trees
-            )
-        if pairs := header.get("interactions"):
-            tensors["interactions"] = tuple(tuple(_built(Interaction, one) for one in own) for own in pairs)
+        fields = _read_tensors(file, pictures) | _optional_fields(header)
         explanation = Explanation(
-            **tensors,
+            **fields,
             targets=tuple(header["targets"]),
             target_names=tuple(header["target_names"]),
             feature_names=tuple(header["feature_names"]),
             output=header["output"],
             predicted=Predicted(**header["predicted"]),
             n_evals=header["n_evals"],
-            record=_built(Record, header["record"]),
+            record=_from_json(Record, header["record"]),
         )
         if explanation.values.shape != (len(explanation.targets), len(explanation.feature_names)):
             raise ValueError("the values do not match the targets and features")
         return explanation
+
+
+def _read_tensors(file: Any, pictures: bool) -> dict[str, Any]:
+    wanted = set(_NUMBERS)
+    if pictures:
+        wanted.update(_PICTURES)
+    tensors: dict[str, Any] = {"stderr": None, "fidelity": None}
+    for name in wanted.intersection(file.keys()):
+        tensors[name] = torch.from_numpy(file.get_tensor(name))
+    if "segments" in tensors:
+        tensors["segments"] = tensors["segments"].long()
+    return tensors
+
+
+def _optional_fields(header: dict[str, Any]) -> dict[str, Any]:
+    """Those of an explanation that only some headers hold."""
+    fields: dict[str, Any] = {}
+    if text := header.get("text"):
+        spans = tuple(Span(*span) for span in text["spans"])
+        fields["input"] = Text(text["text"], spans, tuple(text["read"]))
+    if cells := header.get("cells"):
+        fields["input"] = _from_json(Cells, cells)
+    if rule := header.get("rule"):
+        fields["rule"] = _from_json(Rule, rule)
+    if trees := header.get("trees"):
+        fields["trees"] = tuple(LocalTree(_all_from_json(Leaf, tree["leaves"]), tree["fidelity"]) for tree in trees)
+    if interactions := header.get("interactions"):
+        fields["interactions"] = tuple(_all_from_json(Interaction, pairs) for pairs in interactions)
+    return fields
+
+
+def _from_json(kind: Any, fields: dict[str, Any]) -> Any:
+    """An instance of `kind`, with the tuples back that JSON turned to lists."""
+    return kind(**{name: tuple(value) if isinstance(value, list) else value for name, value in fields.items()})
+
+
+def _all_from_json(kind: Any, items: list[dict[str, Any]]) -> tuple[Any, ...]:
+    return tuple(_from_json(kind, fields) for fields in items)
 
 
 def load(path: str | os.PathLike[str]) -> Explanation:

@@ -31,12 +31,14 @@ class Run(Mapping[str, Explanation]):
             )
         self.settings = settings
         sources, self.failures = self._store.scan()
-        self._names = dict.fromkeys(sources)
+        self._names = dict.fromkeys(sources)  # a set that keeps its order
 
     def __getitem__(self, name: str) -> Explanation:
-        if name not in self._names:
-            raise KeyError(f"{name} failed: {self.failures[name]}" if name in self.failures else name)
-        return storage.load(self._store.path(name))
+        if name in self._names:
+            return storage.load(self._store.path(name))
+        if name in self.failures:
+            raise KeyError(f"{name} failed: {self.failures[name]}")
+        raise KeyError(name)
 
     def __contains__(self, name: object) -> bool:
         return name in self._names
@@ -63,7 +65,7 @@ class Run(Mapping[str, Explanation]):
         from gpuxai.runs.report import write_report
 
         path = self.folder / "report.html" if path is None else Path(path)
-        write_report(self, path)
+        write_report(path, self, title=self.folder.resolve().name, settings=self.settings, failures=self.failures)
         return path
 
 

@@ -4,9 +4,10 @@ import base64
 import io
 import json
 import math
+from collections.abc import Mapping
 from importlib import resources
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 from PIL import Image
@@ -20,10 +21,78 @@ from gpuxai.plots.overlay import View, view
 from gpuxai.runs.summary import Row
 from gpuxai.summary import summarise
 
-if TYPE_CHECKING:
-    from gpuxai.runs.reader import Run
-
 _SHOWN_SETTINGS = ("method", "output", "budget", "tolerance", "segments", "n_segments", "features", "fill", "seed")
+_N_BARS = 6  # for a row of a table
+# Thumbnails' sides, in pixels. The smaller keeps the page of a large run under 5 kB an item.
+_SIDE = 224
+_LARGE_RUN_SIDE = 112
+_LARGE_RUN = 2000  # items
+
+
+def write_report(
+    path: Path,
+    explanations: Mapping[str, Explanation],
+    *,
+    title: str,
+    settings: Mapping[str, Any],
+    failures: Mapping[str, str],
+) -> None:
+    """Write the page item by item, so that only one explanation is in memory at a time."""
+    check_destination(path)
+    if path.suffix.lower() not in (".html", ".htm"):
+        raise ValueError(f"The report is a web page, so {str(path)!r} must end in .html.")
+    template = resources.files(__package__).joinpath("report.html").read_bytes()
+    head, tail = template.split(b"<!-- data -->")
+    side = _SIDE if len(explanations) <= _LARGE_RUN else _LARGE_RUN_SIDE
+    shown_settings = {key: settings[key] for key in _SHOWN_SETTINGS if settings.get(key) is not None}
+    about = {"name": title, "settings": shown_settings, "failures": list(failures.items())}
+    of_images = "segments" in settings
+
+    with atomic_file(path) as file, progress_bar(None, len(explanations), "item") as advance:
+        file.write(head + _json_element("run", about))
+        for name, explanation in explanations.items():
+            item = _caption(name, explanation) | _illustration(explanation, side)
+            file.write(_json_element("item", item))
+            advance(1)
+        if len(explanations) > 1 and not of_images:
+            file.write(_json_element("overall", _overall(explanations)))
+        file.write(tail)
+
+
+def _json_element(kind: str, content: Any) -> bytes:
+    """JSON in an inert element. With no "<" in it, no name can close the element or open another."""
+    escaped = json.dumps(content, separators=(",", ":")).replace("<", "\\u003c")
+    return f'<script type="application/json" class="{kind}">{escaped}</script>\n'.encode()
+
+
+def _caption(name: str, explanation: Explanation) -> dict[str, Any]:
+    """What the page says of an item, and sorts and groups it by."""
+    fields = Row.of(name, explanation)._asdict()
+    for key, value in fields.items():
+        if isinstance(value, float) and not math.isfinite(value):
+            fields[key] = None  # JSON has no NaN or infinity
+    for key in ("predicted", "target"):
+        if text.is_bare_index(fields[key]):
+            fields[key] = text.class_name(fields[key])
+    notes = [text.caution(explanation, 0), *text.findings(explanation, 0)]
+    return fields | {
+        "group": explanation.predicted.target,
+        "units": text.units(explanation),
+        "notes": [note for note in notes if note],
+    }
+
+
+def _illustration(explanation: Explanation, side: int) -> dict[str, Any]:
+    """A picture, coloured words, or bars."""
+    if explanation.segments is not None:
+        shown = view(explanation, 0, side)
+        return {"limit": shown.limit, "picture": _thumbnail(shown)}
+    limit = float(explanation.values[0].abs().max())
+    if isinstance(explanation.input, Text):
+        words = [[piece.text, piece.colour, piece.unread] for piece in pieces(explanation, 0) if piece.text]
+        return {"limit": limit, "words": words}
+    bars = [[explanation.labels[entry.feature], entry.value] for entry in explanation.top(_N_BARS)]
+    return {"limit": limit, "bars": bars}
 
 
 def _thumbnail(shown: View) -> str:
@@ -34,43 +103,8 @@ def _thumbnail(shown: View) -> str:
     return base64.b64encode(buffer.getvalue()).decode()
 
 
-def _depict(explanation: Explanation, side: int) -> dict[str, Any]:
-    """A picture, coloured words, or bars."""
-    if explanation.segments is not None:
-        shown = view(explanation, 0, side)
-        return {"limit": shown.limit, "picture": _thumbnail(shown)}
-    limit = float(explanation.values[0].abs().max())
-    if isinstance(explanation.input, Text):
-        return {"limit": limit, "words": [[p.text, p.colour, p.unread] for p in pieces(explanation, 0) if p.text]}
-    return {"limit": limit, "bars": [[explanation.labels[one.feature], one.value] for one in explanation.top(6)]}
-
-
-def _data(kind: str, content: Any) -> bytes:
-    """JSON in an inert element. With no "<" in it, no name can close the element or open another."""
-    escaped = json.dumps(content, separators=(",", ":")).replace("<", "\\u003c")
-    return f'<script type="application/json" class="{kind}">{escaped}</script>\n'.encode()
-
-
-def write_report(run: "Run", path: Path) -> None:
-    check_destination(path)
-    if path.suffix.lower() not in (".html", ".htm"):
-        raise ValueError(f"The report is a web page, so {str(path)!r} must end in .html.")
-    head, tail = resources.files(__package__).joinpath("report.html").read_bytes().split(b"<!-- data -->")
-    side = 224 if len(run) <= 2000 else 112  # keeps the page of a large run under 5 kB an item
-    settings = {key: run.settings[key] for key in _SHOWN_SETTINGS if run.settings.get(key) is not None}
-    about = {"name": run.folder.resolve().name, "settings": settings, "failures": list(run.failures.items())}
-    with atomic_file(path) as file, progress_bar(None, len(run), "item") as advance:
-        file.write(head + _data("run", about))
-        for name, explanation in run.items():
-            row = Row.of(name, explanation)._asdict()
-            row = {key: None if isinstance(v, float) and not math.isfinite(v) else v for key, v in row.items()}
-            row |= {key: f"class {row[key]}" for key in ("predicted", "target") if row[key].lstrip("-").isdigit()}
-            row |= {"group": explanation.predicted.target, "units": text.units(explanation)}
-            row["notes"] = list(filter(None, [text.caution(explanation, 0), *text.findings(explanation, 0)]))
-            file.write(_data("item", row | _depict(explanation, side)))
-            advance(1)
-        if len(run) > 1 and "segments" not in run.settings:
-            summary = summarise(run)
-            top = [[one.name, one.importance] for one in summary.top()]
-            file.write(_data("overall", {"units": summary.units, "bars": top}))
-        file.write(tail)
+def _overall(explanations: Mapping[str, Explanation]) -> dict[str, Any]:
+    """The most important features of the whole run."""
+    summary = summarise(explanations)
+    bars = [[ranked.name, ranked.importance] for ranked in summary.top()]
+    return {"units": summary.units, "bars": bars}

@@ -7,16 +7,19 @@ import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 from gpuxai.core.explanation import Explanation
 from gpuxai.io import storage
 from gpuxai.io.atomic import atomic_file
 
 FORMAT = 1
+_KEY_LENGTH = 32  # hexadecimal digits in an item's file name
 
 
 class Store:
+    """Reads and writes the settings, explanations and failures of one run, by item name."""
+
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         self._settings = folder / "run.json"
@@ -25,11 +28,13 @@ class Store:
         self._scratch = folder / ".partial"
 
     def settings(self) -> dict[str, Any] | None:
+        """Those that the run was begun with, or None if the folder holds no run."""
         if not self._settings.is_file():
             return None
         try:
             stored = json.loads(self._settings.read_bytes())
-            version, settings = int(stored["gpuxai_run"]), dict(stored["settings"])
+            version = int(stored["gpuxai_run"])
+            settings = dict(stored["settings"])
         except (ValueError, KeyError, TypeError):
             raise ValueError(
                 f"{str(self._settings)!r} is not the file that gpuxai wrote. Restore it, or use another folder."
@@ -44,16 +49,10 @@ class Store:
             raise NotADirectoryError(f"{str(self.folder)!r} is a file. Name a folder for the results.")
         self._scratch.mkdir(parents=True, exist_ok=True)
         with (self._scratch / "lock").open("ab") as file:
-            if sys.platform != "win32":
-                import fcntl
-
-                try:
-                    fcntl.lockf(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                except OSError as error:  # any other error means a disk without locks
-                    if error.errno in (errno.EACCES, errno.EAGAIN):
-                        raise BlockingIOError(
-                            f"Another run is writing to {str(self.folder)!r}. Wait for it, or use another folder."
-                        ) from None
+            if not _try_lock(file):
+                raise BlockingIOError(
+                    f"Another run is writing to {str(self.folder)!r}. Wait for it, or use another folder."
+                )
             yield
 
     def begin(self, settings: dict[str, Any] | None) -> None:
@@ -66,7 +65,8 @@ class Store:
         for leftover in self._scratch.glob(".*.partial"):
             leftover.unlink(missing_ok=True)
         if settings is not None:
-            self._write(self._settings, json.dumps({"gpuxai_run": FORMAT, "settings": settings}, indent=1).encode())
+            content = json.dumps({"gpuxai_run": FORMAT, "settings": settings}, indent=1)
+            self._write(self._settings, content.encode())
 
     def _write(self, path: Path, content: bytes) -> None:
         path.parent.mkdir(parents=True, exist_ok=True)
@@ -74,6 +74,7 @@ class Store:
             file.write(content)
 
     def path(self, name: str) -> Path:
+        """Of an item's explanation. Subfolders keep any one folder from growing too large."""
         key = _key(name)
         return self._explanations / key[:2] / f"{key}.safetensors"
 
@@ -81,23 +82,22 @@ class Store:
         self._write(self.path(source["name"]), storage.encode(explanation, source))
         self.forget_failure(source["name"])
 
+    def _failure_path(self, name: str) -> Path:
+        return self._failures / f"{_key(name)}.json"
+
     def add_failure(self, name: str, cause: str) -> None:
-        self._write(self._failures / f"{_key(name)}.json", json.dumps({"name": name, "cause": cause}).encode())
+        self._write(self._failure_path(name), json.dumps({"name": name, "cause": cause}).encode())
 
     def forget_failure(self, name: str) -> None:
-        (self._failures / f"{_key(name)}.json").unlink(missing_ok=True)
+        self._failure_path(name).unlink(missing_ok=True)
 
     def scan(self) -> tuple[dict[str, dict[str, Any]], dict[str, str]]:
-        """Each finished item's source and each failure's cause, by name. Only headers are read."""
-        sources, failures = {}, {}
-        for path in self._failures.glob("[!.]*.json"):
-            try:
-                failure = json.loads(path.read_bytes())
-                failures[failure["name"]] = failure["cause"]
-            except FileNotFoundError:  # a run in progress has just mended it
-                continue
-            except (ValueError, KeyError, TypeError):
-                failures[path.relative_to(self.folder).as_posix()] = "The record of this failure is damaged."
+        """Each finished item's source and each failure's cause, by name. Only headers are read.
+
+        A damaged file cannot tell its item's name, so it is a failure under its own path.
+        """
+        failures = self._scan_failures()
+        sources = {}
         for path in self._explanations.glob("??/[!.]*.safetensors"):
             try:
                 source = storage.read_source(path)
@@ -105,18 +105,48 @@ class Store:
             except storage.NewerFormatError:
                 raise
             except (ValueError, TypeError):
-                failures[path.relative_to(self.folder).as_posix()] = (
-                    "The saved result is damaged. Run again to redo it."
-                )
+                failures[self._relative(path)] = "The saved result is damaged. Run again to redo it."
         failures = {name: cause for name, cause in failures.items() if name not in sources}
         return _in_order(sources), _in_order(failures)
 
+    def _scan_failures(self) -> dict[str, str]:
+        failures = {}
+        for path in self._failures.glob("[!.]*.json"):
+            try:
+                failure = json.loads(path.read_bytes())
+                failures[failure["name"]] = failure["cause"]
+            except FileNotFoundError:  # a run in progress has just redone the item
+                continue
+            except (ValueError, KeyError, TypeError):
+                failures[self._relative(path)] = "The record of this failure is damaged."
+        return failures
+
+    def _relative(self, path: Path) -> str:
+        return path.relative_to(self.folder).as_posix()
+
+
+def _try_lock(file: BinaryIO) -> bool:
+    """False only if another process holds the lock. On Windows, or a disk without locks, a run goes on unlocked."""
+    if sys.platform != "win32":
+        import fcntl
+
+        try:
+            fcntl.lockf(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except OSError as error:
+            return error.errno not in (errno.EACCES, errno.EAGAIN)
+    return True
+
 
 def _in_order(by_name: dict[str, Any]) -> dict[str, Any]:
-    """Paths in alphabetical order, and the places of rows by number."""
-    return dict(sorted(by_name.items(), key=lambda pair: (len(pair[0]) * pair[0].isdigit(), pair[0])))
+    """Paths in alphabetical order, then the indices of rows by number."""
+
+    def sort_key(name: str) -> tuple[int, str]:
+        n_digits = len(name) if name.isdigit() else 0
+        return n_digits, name
+
+    return {name: by_name[name] for name in sorted(by_name, key=sort_key)}
 
 
 def _key(name: str) -> str:
-    """Names may be too long for a file, or differ only in case."""
-    return hashlib.sha256(name.encode(errors="surrogatepass")).hexdigest()[:32]
+    """An item's file name. It is a hash, as names may be too long for a file, or differ only in case."""
+    return hashlib.sha256(name.encode(errors="surrogatepass")).hexdigest()[:_KEY_LENGTH]

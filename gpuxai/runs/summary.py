@@ -2,6 +2,8 @@
 
 from typing import NamedTuple
 
+from torch import Tensor
+
 from gpuxai.core.explanation import Explanation
 
 
@@ -21,16 +23,22 @@ class Row(NamedTuple):
 
     @staticmethod
     def of(name: str, explanation: Explanation) -> "Row":
-        top, fidelity, error = explanation.top(1)[0], explanation.fidelity, explanation.relative_error
+        top = explanation.top(1)[0]
         return Row(
             name=name,
             predicted=explanation.predicted.name,
             confidence=explanation.predicted.value,
             target=explanation.target_names[0],
             prediction=float(explanation.prediction[0]),
-            fidelity=None if fidelity is None else float(fidelity[0]),
-            relative_error=None if error is None else float(error[0]),
+            fidelity=_of_first_target(explanation.fidelity),
+            relative_error=_of_first_target(explanation.relative_error),
             top_feature=top.name,
             top_value=top.value,
             n_evals=explanation.n_evals,
         )
+
+
+def _of_first_target(by_target: Tensor | None) -> float | None:
+    if by_target is None:
+        return None
+    return float(by_target[0])
