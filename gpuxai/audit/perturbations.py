@@ -45,7 +45,7 @@ def perturbations(
 
     Args:
         categorical: `[C]` bool, the columns that have no values in between their levels.
-        centres: `[K, C]`, from `kmeans_centres`.
+        centres: `[K, C]`, from `kmeans_centres` of the real rows in the user's order.
         background: the rows that the model's SHAP explanations use, if they are known.
     """
     schema, rows = real
@@ -79,7 +79,11 @@ def perturbations(
     rounded = round_to_columns(centres, rows)
     yield Perturbation("SHAP, rounded k-means centres", schema, mixed(rounded, _MOSTLY))
     if numeric.any():
-        unrounded = torch.where(numeric & (n_distinct > 0), centres, rounded)
+        # A table is often standardised before it is clustered, which gives other centres. These stand for that way.
+        scales = torch.where(deviations > 0, deviations, 1.0)
+        standard_centres = kmeans_centres(rows / scales) * scales
+        has_mean = numeric & (n_distinct > 0)
+        unrounded = torch.where(has_mean, standard_centres, round_to_columns(standard_centres, rows))
         yield Perturbation("SHAP, k-means centres", float_schema, mixed(unrounded, _MOSTLY))
         at_means = torch.where(numeric, means, rows)
         yield Perturbation("SHAP, means", float_schema, mixed(at_means, _MOSTLY), harsh=True)
