@@ -1,8 +1,9 @@
 """Checks on the options that users pass, with one wording."""
 
 import math
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from numbers import Integral, Real
+from typing import Any
 
 
 def whole_number(name: str, value: object, least: int, most: float = math.inf) -> int:
@@ -27,3 +28,16 @@ def one_line(error: BaseException) -> str:
     """An error for a person. The kinds that gpuxai raises explain themselves; others need their name."""
     kind = "" if isinstance(error, ValueError | TypeError | OSError | ImportError) else f"{type(error).__name__}: "
     return kind + " ".join(" ".join([str(error), *getattr(error, "__notes__", ())]).split())
+
+
+def as_json(option: Any) -> Any:
+    """An option as JSON can hold it. Numbers, lists and arrays keep their values, and anything else becomes text."""
+    if hasattr(option, "tolist"):
+        option = option.tolist()
+    if isinstance(option, bool | int | float | str | None):
+        return option
+    if isinstance(option, list | tuple):
+        return [as_json(part) for part in option]
+    if isinstance(option, Mapping):
+        return {str(key): as_json(part) for key, part in option.items()}
+    return getattr(option, "__qualname__", None) or repr(option)

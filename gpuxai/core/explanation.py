@@ -11,7 +11,7 @@ from torch import Tensor
 
 from gpuxai.core.checks import whole_number
 from gpuxai.core.findings import Interaction, LocalTree, Rule
-from gpuxai.core.game import Stop
+from gpuxai.core.attribution import Stop
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure

@@ -22,36 +22,45 @@ class Ticket:
 
     entry: Any  # an (input, label) pair, or an index in a Dataset
     target: Any
-    segments: Any
+    options: dict[str, Any]  # for the masker factory
 
 
 class Source:
-    """`batch_ndim` is the axes of a batch of inputs. `shareable` says that workers may read a Dataset themselves."""
+    """Inputs in order, each with its target. An entry that is a tuple, list or mapping holds an input and its label.
+
+    Args:
+        targets: one for each input, one for all, or "label" for each input's own label.
+        options: for the masker factory. Each is an iterable with a value for every input.
+        batch_ndim: the axes of an array that is a batch of inputs, and not one input.
+        shareable: worker processes may read a Dataset themselves.
+    """
 
     def __init__(
         self,
         inputs: Any,
         targets: Any,
-        segments: Iterable[Any] | None,
-        batch_ndim: int | None = 4,
+        *,
+        options: Mapping[str, Iterable[Any]] | None = None,
+        batch_ndim: int | None = None,
         shareable: bool = False,
     ) -> None:
-        indexable = isinstance(inputs, Dataset) or (not isinstance(inputs, Iterable) and hasattr(inputs, "__getitem__"))
-        self._is_dataset = indexable and isinstance(inputs, Sized) and not isinstance(inputs, IterableDataset)
-        one_thing = isinstance(inputs, str | os.PathLike | Mapping) or hasattr(inputs, "columns")
-        if one_thing or not (isinstance(inputs, Iterable) or self._is_dataset):
+        self._is_dataset = _is_map_style_dataset(inputs)
+        is_one_thing = isinstance(inputs, str | os.PathLike | Mapping) or hasattr(inputs, "columns")
+        if is_one_thing or not (isinstance(inputs, Iterable) or self._is_dataset):
             raise TypeError(
                 f"explain_many takes an iterable, Dataset or DataLoader of inputs, not a {type(inputs).__name__}. "
                 "Use explain for one input, gpuxai.run for a folder, or give a table's one column of inputs."
             )
-        self._inputs, self._batch_ndim = inputs, batch_ndim
+        self._inputs = inputs
+        self._batch_ndim = batch_ndim
         # A Dataset may hold an open file, whose position forked workers would share and so read each other's bytes.
         self._by_index = self._is_dataset and (shareable or _opens_its_own_files(inputs))
         self.by_label = isinstance(targets, str) and targets == "label"
         self.length = _length(inputs)
+
         if targets is None or isinstance(targets, str | Integral) or getattr(targets, "ndim", 1) == 0:
             targets = itertools.repeat(targets)
-        self._columns = {"targets": targets, "segments": itertools.repeat(None) if segments is None else segments}
+        self._columns = {"targets": targets, **(options or {})}
         for name, column in self._columns.items():
             self._check_column(name, column)
 
@@ -71,11 +80,15 @@ class Source:
 
     def __iter__(self) -> Iterator[Ticket]:
         columns = {name: iter(column) for name, column in self._columns.items()}
-        for place, entry in enumerate(self._entries()):
-            row = {name: next(column, _MISSING) for name, column in columns.items()}
-            for name in (name for name, value in row.items() if value is _MISSING):
-                raise ValueError(f"{name} ended after {place} entries, before the inputs did. Give one for each.")
-            yield Ticket(entry, row["targets"], row["segments"])
+        for position, entry in enumerate(self._entries()):
+            options = {name: next(column, _MISSING) for name, column in columns.items()}
+            for name, value in options.items():
+                if value is _MISSING:
+                    raise ValueError(
+                        f"{name} ended after {position} entries, before the inputs did. Give one for each."
+                    )
+            target = options.pop("targets")
+            yield Ticket(entry, target, options)
 
     def _entries(self) -> Iterator[Any]:
         if self._is_dataset:
@@ -150,7 +163,8 @@ class RowSource(Source):
     def __init__(self, inputs: Any, targets: Any, shareable: bool) -> None:
         if getattr(inputs, "ndim", 2) == 1:
             raise ValueError("This is one row. Use explain, or give a table of rows.")
-        super().__init__(_Records(inputs) if is_frame(inputs) else inputs, targets, None, 2, shareable)
+        rows = _Records(inputs) if is_frame(inputs) else inputs
+        super().__init__(rows, targets, batch_ndim=2, shareable=shareable)
 
     def _split(self, entry: Any) -> tuple[Any, Any]:
         first = entry[0] if isinstance(entry, tuple | list) and entry else None
@@ -169,6 +183,13 @@ class _Records:
 
     def __iter__(self) -> Iterator[Any]:
         yield from records(self._frame)
+
+
+def _is_map_style_dataset(inputs: Any) -> bool:
+    """Whether the inputs are read by index, as those of PyTorch's usual Dataset are."""
+    if isinstance(inputs, IterableDataset) or not isinstance(inputs, Sized):
+        return False
+    return isinstance(inputs, Dataset) or (hasattr(inputs, "__getitem__") and not isinstance(inputs, Iterable))
 
 
 def _is_input(thing: Any) -> bool:

@@ -1,0 +1,94 @@
+"""What a method may know of an input's features. It never sees the input itself, and all of this is on the CPU."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from torch import Tensor
+
+
+class Geometry:
+    """How the features lie to each other. This base class knows of no arrangement."""
+
+    @property
+    def grid(self) -> tuple[int, ...] | None:
+        """The shape of the grid that the features form, in row-major order."""
+        return None
+
+    @property
+    def neighbour_pairs(self) -> Tensor | None:
+        """The pairs of features that lie side by side, `[E, 2]`."""
+        return None
+
+    @property
+    def hierarchy(self) -> list[tuple[int, int]] | None:
+        """The D - 1 merges that join all features into one, like with like. Merge i makes node D + i."""
+        return None
+
+    @property
+    def segments(self) -> Tensor | None:
+        """The feature of each pixel, `[H, W]`."""
+        return None
+
+
+class Neighbourhood:
+    """The inputs that LIME and anchors count as near this one. In this base class, a fair coin keeps each feature."""
+
+    def coverage(self, kept: Sequence[int]) -> float:
+        """The share of the neighbourhood that keeps all of these features."""
+        return 0.5 ** len(kept)
+
+
+class UniformSizes(Neighbourhood):
+    """LIME's neighbourhood of a text: every number of hidden features is equally likely."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Bins(Neighbourhood):
+    """LIME's neighbourhood of a row.
+
+    Values are drawn anew for each mask: from the row's own bin if the feature is kept, and from the others if not.
+    """
+
+    keep_probabilities: Tensor  # [D] float64: how often the data falls in the row's bin
+    n_all_features: int  # counting those that never vary, which have no place in a mask
+    share_in_bins: Callable[[Sequence[int]], float]  # of the data, that which is in the row's bin in all these features
+
+    def coverage(self, kept: Sequence[int]) -> float:
+        return self.share_in_bins(kept)
+
+
+@dataclass(frozen=True)
+class Backgrounds:
+    """What stands in for hidden features. A mask's output is the weighted mean over `count` backgrounds."""
+
+    count: int = 1
+    weights: Tensor | None = None  # [count], summing to 1; None if they are equal
+    # From the indices of K backgrounds to numbers that describe each, less their mean over all: [K, P] float64.
+    # A sample of the backgrounds uses them as control variates.
+    covariates: Callable[[Tensor], Tensor] | None = None
+
+
+class TableRow(NamedTuple):
+    """A row and its background as plain numbers, for TreeSHAP."""
+
+    row: Tensor  # [D] float64
+    background: Tensor  # [backgrounds, D] float64
+
+
+@dataclass(frozen=True, kw_only=True)
+class Features:
+    """The D features of one input that have a place in a mask."""
+
+    count: int
+    default_budget: int  # for a least-squares fit
+    cheap: bool = False  # models of this kind of input are usually so fast that more calls beat more arithmetic
+    geometry: Geometry = field(default_factory=Geometry)
+    neighbourhood: Neighbourhood = field(default_factory=Neighbourhood)
+    backgrounds: Backgrounds = field(default_factory=Backgrounds)
+    table: TableRow | None = None  # only for a method that reads trees
+
+
+def usual_budget(n_features: int, least: int = 512) -> int:
+    """Twenty masks for each feature, which docs/benchmarks.md measures the error of."""
+    return max(least, 20 * n_features)

@@ -1,0 +1,128 @@
+"""What maskers and the engine may know of a model. The adapters that answer are in `gpuxai.models`."""
+
+import enum
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+OUTPUTS = ("raw", "probability", "softmax", "sigmoid", "log_odds")
+Output = str | Callable[[Any], Any]  # one of OUTPUTS, or a function of what the model returns
+
+
+class ScoreKind(enum.Enum):
+    """What a model's scores mean."""
+
+    LOGITS = enum.auto()  # or margins: any real numbers, of which the greatest wins
+    PROBABILITIES = enum.auto()  # of classes that exclude each other, so a row sums to 1
+    INDEPENDENT_PROBABILITIES = enum.auto()  # each column on its own, as from a sigmoid
+    LABELS = enum.auto()  # one column, which holds the predicted class
+    AMOUNTS = enum.auto()  # one column, from a regressor
+
+    @property
+    def is_probability(self) -> bool:
+        return self in (ScoreKind.PROBABILITIES, ScoreKind.INDEPENDENT_PROBABILITIES)
+
+
+@dataclass(frozen=True, kw_only=True)
+class TextInput:
+    """How a model reads text. The defaults are for one that does not say."""
+
+    needs_tokenizer: bool = False  # it takes token ids, and not strings
+    tokenizer: Any = None  # a pipeline's own
+    max_length: int | None = None  # the tokens that a pipeline cuts a text to
+    max_positions: int | None = None  # the most tokens that the model can read
+    pad_token_id: int | None = None
+    pads_left: bool = False  # it reads the last position, whether or not that is padding
+    needs_token_types: bool = False
+
+
+class ModelAdapter(ABC):
+    """A model, with the knowledge of what it is given and what its scores mean.
+
+    What a model *returns* may be a tensor, an array or an object. Its *scores* are that as `[B, C]`. Its *outputs* are
+    the numbers being explained, which the `output` option makes of the scores. Each default here means "not known".
+    """
+
+    given: Any  # the model, as the user passed it
+    function: Callable[..., Any]  # what is called
+    output: Output
+
+    module: nn.Module | None = None  # the module that is called, or whose method is
+    estimator: Any = None  # any other object whose method is called, such as a scikit-learn estimator
+    takes_tensors: bool = False  # it is a module's forward pass, so a table must reach it as a tensor
+    is_scikit_learn: bool = False
+    predicts_labels: bool = False  # its one column of scores is a classifier's `predict`
+    text_input: TextInput = TextInput()
+    max_batch_size: int | None = None
+
+    @property
+    def labels(self) -> list[Any] | None:
+        """A classifier's own label for each column of the scores, which may be a number other than its index."""
+        return None
+
+    @property
+    def class_names(self) -> Sequence[Any] | None:
+        return self.labels
+
+    @property
+    def dtype(self) -> torch.dtype | None:
+        """The floating-point type of the weights."""
+        return None
+
+    @property
+    def device(self) -> torch.device | None:
+        """Where the weights are."""
+        return None
+
+    @property
+    def in_channels(self) -> int | None:
+        """The channels that its first convolution reads."""
+        return None
+
+    @property
+    def has_embeddings(self) -> bool:
+        """Whether it looks integers up in a table, and so may need them as integers."""
+        return False
+
+    @property
+    def is_in_eval_mode(self) -> bool:
+        """Whether dropout and batch statistics are known to be off. A function hides that."""
+        return False
+
+    def digest(self) -> str | None:
+        """A fingerprint of the weights."""
+        return None
+
+    @property
+    @abstractmethod
+    def units(self) -> str:
+        """The name of the outputs, as `Explanation.output` gives it."""
+
+    @abstractmethod
+    def patch_size(self) -> tuple[int, int]:
+        """The height and width of a vision transformer's patches. It raises if the model's cannot be dropped."""
+
+    @abstractmethod
+    def inference_mode(self, device: torch.device) -> AbstractContextManager[None]:
+        """Eval mode without gradients or autocast, whatever the caller's modes. Every flag is put back afterwards."""
+
+    @abstractmethod
+    def scores(self, function: Callable[..., Any], batch: Any, n_rows: int) -> Tensor:
+        """Call the model on a masker's batch, and give `[n_rows, C]`.
+
+        `function` is `self.function`, or a faster copy of it that the engine made.
+        """
+
+    @abstractmethod
+    def score_kind(self, scores: Tensor, output: str, from_linear_layer: bool) -> ScoreKind:
+        """What the scores mean, given a few rows of them on the CPU.
+
+        Args:
+            output: the name in `OUTPUTS` that they will be read as.
+            from_linear_layer: the engine saw them come straight from a linear layer or a convolution.
+        """
