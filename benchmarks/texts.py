@@ -19,7 +19,7 @@ from benchmarks.accuracy.suite import POOLS
 from benchmarks.accuracy.trials import Truth
 from benchmarks.harness import Setting, Table, race, seconds
 from benchmarks.peers import Array
-from gpuxai.estimation.distributions import ShapleyLaw, SizeLaw
+from gpuxai.estimation.distributions import ShapleyDistribution, UniformSizeDistribution
 from gpuxai.estimation.regression import Design, Regression
 from gpuxai.estimation.sampling import Floats, draw
 
@@ -105,18 +105,18 @@ def _shap(predict: Predict, text: str, budget: int, seed: int = 0) -> Array:
 PEERS = {"lime": _lime, "shap": _shap}
 
 
-class _LimeOnShapMasks(SizeLaw):
+class _LimeOnShapMasks(UniformSizeDistribution):
     """lime's weights on SHAP's masks, so that one long run gives both truths."""
 
     def rate(self, n_features: int) -> Floats:
-        return ShapleyLaw().rate(n_features)
+        return ShapleyDistribution().rate(n_features)
 
 
 def _truth(method: str, predict: Predict, text: str, calls: int) -> Truth:
-    law = ShapleyLaw() if method == "shap" else _LimeOnShapMasks(0.25)
-    sample = draw(law, len(text.split()), calls, 99)
+    distribution = ShapleyDistribution() if method == "shap" else _LimeOnShapMasks(0.25)
+    sample = draw(distribution, len(text.split()), calls, 99)
     outputs = torch.from_numpy(_game(predict, text)(sample.masks.numpy()))
-    fit = Regression(Design.of([sample], law.anchored, torch.device("cpu"))).fit(outputs[None, :, None])
+    fit = Regression(Design.of([sample], distribution.constrained, torch.device("cpu"))).fit(outputs[None, :, None])
     return Truth(fit.values[0, 0].numpy(), fit.variance[0, 0].sqrt().numpy())
 
 

@@ -9,45 +9,48 @@ from hypothesis import strategies as st
 from torch.testing import assert_close
 
 from gpuxai import explain_game
-from gpuxai.estimation.distributions import CoinLaw, ShapleyLaw
+from gpuxai.estimation.distributions import CoinDistribution, ShapleyDistribution
 from gpuxai.estimation.regression import Design, Regression, pad
 from gpuxai.estimation.sampling import draw
 from tests import oracles
 
-LAWS = [ShapleyLaw(), CoinLaw(0.25)]
+DISTRIBUTIONS = [ShapleyDistribution(), CoinDistribution(0.25)]
 CPU = torch.device("cpu")
 
 
-@given(st.sampled_from(LAWS), st.integers(2, 40), st.integers(0, 400), st.integers(0, 100))
-def test_masks_are_distinct_complementary_pairs(law, n, extra, seed):
+@given(st.sampled_from(DISTRIBUTIONS), st.integers(2, 40), st.integers(0, 400), st.integers(0, 100))
+def test_masks_are_distinct_complementary_pairs(distribution, n, extra, seed):
     budget = min(2**n, 2 * n + 2 + extra)
-    masks = draw(law, n, budget, seed).masks
+    masks = draw(distribution, n, budget, seed).masks
     assert len(masks) == len(masks.unique(dim=0)) == budget // 2 * 2
     assert torch.equal(masks[::2], ~masks[1::2])
     assert masks[0].all()
 
 
-@pytest.mark.parametrize("law", LAWS)
+@pytest.mark.parametrize("distribution", DISTRIBUTIONS)
 @pytest.mark.parametrize("n", [10, 51])
-def test_a_larger_sample_extends_a_smaller_one(law, n):
-    assert torch.equal(draw(law, n, 900, 3).masks[:300], draw(law, n, 300, 3).masks)
+def test_a_larger_sample_extends_a_smaller_one(distribution, n):
+    assert torch.equal(draw(distribution, n, 900, 3).masks[:300], draw(distribution, n, 300, 3).masks)
 
 
 def test_shap_draws_each_size_equally_often_and_enumerates_the_small_ones():
-    counts = draw(ShapleyLaw(), 20, 2000, 0).masks.sum(1).bincount()
+    counts = draw(ShapleyDistribution(), 20, 2000, 0).masks.sum(1).bincount()
     assert counts[1] == counts[19] == math.comb(20, 1)
     assert counts[2:19].max() - counts[2:19].min() <= 2
 
 
-@pytest.mark.parametrize("law", LAWS)
-def test_padding_and_blocks_change_nothing(law, monkeypatch):
-    samples = [draw(law, n, budget, 0) for n, budget in [(12, 700), (5, 32), (30, 300), (1, 2)]]
+@pytest.mark.parametrize("distribution", DISTRIBUTIONS)
+def test_padding_and_blocks_change_nothing(distribution, monkeypatch):
+    samples = [draw(distribution, n, budget, 0) for n, budget in [(12, 700), (5, 32), (30, 300), (1, 2)]]
     outputs = [
         torch.randn(len(sample.masks), t, dtype=torch.float64) for sample, t in zip(samples, [1, 3, 2, 1], strict=True)
     ]
-    alone = [Regression(Design.of([s], law.anchored, CPU)).fit(y[None]) for s, y in zip(samples, outputs, strict=True)]
+    alone = [
+        Regression(Design.of([s], distribution.constrained, CPU)).fit(y[None])
+        for s, y in zip(samples, outputs, strict=True)
+    ]
     monkeypatch.setattr("gpuxai.estimation.regression._BLOCK_ELEMENTS", {"cpu": 1})
-    together = Regression(Design.of(samples, law.anchored, CPU)).fit(pad(outputs))
+    together = Regression(Design.of(samples, distribution.constrained, CPU)).fit(pad(outputs))
     for index, fit in enumerate(alone):
         for name in ("values", "base", "variance", "residuals"):
             own = getattr(fit, name)[0]
@@ -55,7 +58,7 @@ def test_padding_and_blocks_change_nothing(law, monkeypatch):
 
 
 def test_residuals_and_fidelity_are_those_of_refitting_without_each_pair():
-    game, sample = oracles.classifier_game(10), draw(CoinLaw(0.25), 10, 80, 0)
+    game, sample = oracles.classifier_game(10), draw(CoinDistribution(0.25), 10, 80, 0)
     masks, outputs, weights = sample.masks, game(sample.masks), sample.weights
     held_out = torch.empty_like(outputs)
     for pair in range(40):

@@ -12,7 +12,7 @@ from torch.testing import assert_close
 
 from gpuxai import ImageExplainer, Lime, explain_game
 from gpuxai.estimation import selection
-from gpuxai.estimation.distributions import CoinLaw
+from gpuxai.estimation.distributions import CoinDistribution
 from gpuxai.estimation.sampling import draw
 from tests import oracles
 
@@ -45,7 +45,7 @@ def test_enumeration_agrees_with_captum(image):
 
 
 def test_the_fit_is_limes_on_the_same_masks():
-    game, sample = oracles.classifier_game(25), draw(CoinLaw(0.25), 25, 400, 0)
+    game, sample = oracles.classifier_game(25), draw(CoinDistribution(0.25), 25, 400, 0)
     values, intercept = lime_fit(sample.masks, game(sample.masks), sample.weights, 25, "none")
     result = explain_game(game, 25, "lime", 400)
     assert_close(result.values[0], values)

@@ -82,7 +82,7 @@ def test_masks_of_their_own_beat_the_same_for_every_background(monkeypatch):
         return sum((explainer.explain(row, budget=100, seed=seed).values - exact).square().sum() for seed in range(5))
 
     folded = error()
-    monkeypatch.setattr("gpuxai.estimation.rounds.FoldPlayer", lambda player, effort: player)
+    monkeypatch.setattr("gpuxai.estimation.rounds.group_backgrounds", lambda evaluator, options: evaluator)
     assert 3 * folded < error()
 
 
@@ -96,7 +96,7 @@ def test_a_large_background_is_streamed_and_a_linear_model_stays_exact():
 
 
 def test_backgrounds_share_folds_under_a_large_budget(monkeypatch):
-    monkeypatch.setattr("gpuxai.estimation.folds._MOST_OUTPUTS", 1)
+    monkeypatch.setattr("gpuxai.estimation.background_groups._MOST_OUTPUTS", 1)
     explainer, row = TabularExplainer(curved, data(100, 9), weights=np.arange(100) + 1), data(1, 9, 1)[0]
     result = explainer.explain(row, budget=400, tolerance=1e-4)
     assert ((result.values - explainer.explain(row, budget=512).values).abs() < 4 * result.stderr).all()

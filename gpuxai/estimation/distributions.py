@@ -8,15 +8,15 @@ from typing import cast
 import numpy as np
 from torch import Tensor
 
-from gpuxai.core.game import Bins, Features
-from gpuxai.estimation.sampling import Floats, Law, Sample, draw, draw_coins
+from gpuxai.core.features import Bins, Features
+from gpuxai.estimation.sampling import Floats, MaskDistribution, Sample, draw, draw_coins
 
 
 @dataclass(frozen=True)
-class ShapleyLaw:
-    """The weights whose anchored fit is the Shapley values. Equal counts per size is leverage-score sampling."""
+class ShapleyDistribution:
+    """The weights whose constrained fit is the Shapley values. Equal counts per size is leverage-score sampling."""
 
-    anchored = True
+    constrained = True
 
     def mass(self, n_features: int) -> Floats:
         inner = np.arange(1, n_features)
@@ -27,11 +27,11 @@ class ShapleyLaw:
 
 
 @dataclass(frozen=True)
-class CoinLaw:
+class CoinDistribution:
     """LIME's weights: a fair coin per feature, times a Gaussian in the cosine distance to the whole input."""
 
     kernel_width: float
-    anchored = False
+    constrained = False
 
     def mass(self, n_features: int) -> Floats:
         log_factorial = np.array([math.lgamma(k + 1) for k in range(n_features + 1)])
@@ -43,7 +43,7 @@ class CoinLaw:
 
 
 @dataclass(frozen=True)
-class SizeLaw(CoinLaw):
+class UniformSizeDistribution(CoinDistribution):
     """LIME's weights for text: the number of features hidden is uniform from 1 to all, under the same Gaussian."""
 
     def mass(self, n_features: int) -> Floats:
@@ -53,7 +53,7 @@ class SizeLaw(CoinLaw):
 
 
 @dataclass(frozen=True, kw_only=True)
-class TiltedLaw(CoinLaw):
+class CustomKernelDistribution(CoinDistribution):
     """A fair coin per feature, times a kernel that depends on which features are kept, and not just on how many."""
 
     kernel: Callable[[Features, Tensor], Tensor]  # from masks [M, D] to weights [M]
@@ -61,28 +61,31 @@ class TiltedLaw(CoinLaw):
 
 
 @dataclass(frozen=True)
-class BinLaw:
+class BinDistribution:
     """LIME's weights for tables: each feature is kept as often as the data shares its bin.
 
     The Gaussian is in the number of features hidden. It is a product over them, so it only shifts each one's chance.
     """
 
     kernel_width: float | None  # None is 0.75 times the root of the number of features
-    anchored = False
+    constrained = False
 
     def chances(self, features: Features) -> Tensor:
-        bins = cast(Bins, features.law)
-        width = self.kernel_width or 0.75 * math.sqrt(bins.n_all)
-        return (bins.chances.logit() + 0.5 / width**2).sigmoid()
+        bins = cast(Bins, features.neighbourhood)
+        width = self.kernel_width or 0.75 * math.sqrt(bins.n_all_features)
+        return (bins.keep_probabilities.logit() + 0.5 / width**2).sigmoid()
 
 
-def sample_for(law: Law | BinLaw, features: Features, budget: int, seed: int) -> Sample:
-    if isinstance(law, BinLaw):
-        return draw_coins(law.chances(features), budget, seed)
-    if isinstance(law, TiltedLaw):
-        sample = draw(CoinLaw(law.kernel_width), features.n_features, budget, seed)
-        return replace(sample, weights=sample.weights * law.kernel(features, sample.masks))
-    return draw(law, features.n_features, budget, seed)
+AnyDistribution = MaskDistribution | BinDistribution
+
+
+def sample_for(distribution: AnyDistribution, features: Features, budget: int, seed: int) -> Sample:
+    if isinstance(distribution, BinDistribution):
+        return draw_coins(distribution.chances(features), budget, seed)
+    if isinstance(distribution, CustomKernelDistribution):
+        sample = draw(CoinDistribution(distribution.kernel_width), features.count, budget, seed)
+        return replace(sample, weights=sample.weights * distribution.kernel(features, sample.masks))
+    return draw(distribution, features.count, budget, seed)
 
 
 def _weigh(log_chance: Floats, kernel_width: float) -> Floats:

@@ -1,106 +1,142 @@
-"""From played masks to attributions, by plain regression or through the surrogate."""
+"""From evaluated masks to attributions, by plain regression or through the surrogate."""
 
 import contextlib
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
-from gpuxai.core.game import Attribution, Bins, Features, Game
+from gpuxai.core.attribution import Attribution
+from gpuxai.core.evaluator import Game
+from gpuxai.core.features import Bins, Features
 from gpuxai.estimation import surrogate
-from gpuxai.estimation.distributions import BinLaw
+from gpuxai.estimation.distributions import AnyDistribution, BinDistribution
+from gpuxai.estimation.evaluated import EvaluatedSample
 from gpuxai.estimation.regression import Design, Fit, Regression, pad
-from gpuxai.estimation.sampling import Law, Sample
 
 ESTIMATORS = ("auto", "regression", "surrogate")
 
-# From one input's features, values and variance, [T, D] each, to those of a fit on fewer features.
+# From one input's features, values [T, D] and variance [T, D] to the values and variance of a fit on fewer features.
 Select = Callable[[Features, Tensor, Tensor], tuple[Tensor, Tensor]]
 
 
-@dataclass(frozen=True)
-class Played:
-    game: Game
-    sample: Sample
-    columns: Tensor  # [M, T] outputs, followed by [M, K] logits where the surrogate will read them
-
-    @property
-    def n_targets(self) -> int:
-        return self.game.ends.shape[1]
-
-
 def wants_surrogate(estimator: str, game: Game, n_masks: int) -> bool:
-    """Images and words have neighbours, and their models are slow enough for arithmetic to be worth a saved call."""
-    if estimator == "surrogate" and isinstance(game.features.law, Bins):
+    """Whether a sample of `n_masks` is to be refined by the surrogate.
+
+    "auto" chooses it for features that have neighbours, as regions and words do, unless the model is so fast that
+    the surrogate's arithmetic would take longer than the calls that it saves.
+    """
+    if estimator == "surrogate" and isinstance(game.features.neighbourhood, Bins):
         raise ValueError("LIME on a table draws new values for each mask, which no surrogate can copy. Use 'auto'.")
-    if n_masks >= 1 << game.n_features:
+    if n_masks >= 1 << game.n_features:  # every mask is evaluated, so plain regression is exact
         return False
-    if estimator == "auto":
-        return n_masks < surrogate.MOST_FREE_MASKS and not game.cheap and game.neighbours is not None
-    return estimator == "surrogate"
+    if estimator != "auto":
+        return estimator == "surrogate"
+    if game.cheap or n_masks >= surrogate.MOST_FREE_MASKS:
+        return False
+    return game.features.geometry.neighbour_pairs is not None
 
 
-def attribute(law: Law | BinLaw, estimator: str, played: Sequence[Played], select: Select | None) -> list[Attribution]:
-    wanted = [wants_surrogate(estimator, one.game, len(one.sample.masks)) for one in played]
-    found: dict[int, Attribution] = {}
-    for refine in set(wanted):
-        indices = [index for index, wish in enumerate(wanted) if wish == refine]
-        longest = max(len(played[index].columns) for index in indices)
-        step = surrogate.inputs_at_once(longest, played[0].columns.device) if refine else len(indices)
-        for start in range(0, len(indices), step):
-            part = indices[start : start + step]
-            found.update(zip(part, _attribute(law, [played[index] for index in part], refine, select), strict=True))
-    return [found[index] for index in range(len(played))]
+def attribute_samples(
+    distribution: AnyDistribution,
+    estimator: str,
+    evaluated_samples: Sequence[EvaluatedSample],
+    select: Select | None = None,
+) -> list[Attribution]:
+    """Attribute each sample's game. Those that get the same estimator are solved together."""
+    plain: list[int] = []
+    refined: list[int] = []
+    for index, evaluated in enumerate(evaluated_samples):
+        if wants_surrogate(estimator, evaluated.game, evaluated.n_masks):
+            refined.append(index)
+        else:
+            plain.append(index)
+
+    attributions: dict[int, Attribution] = {}
+
+    def solve(indices: list[int], use_surrogate: bool) -> None:
+        batch = [evaluated_samples[index] for index in indices]
+        attributions.update(zip(indices, _attribute_batch(distribution, batch, use_surrogate, select), strict=True))
+
+    if plain:
+        solve(plain, use_surrogate=False)
+    if refined:
+        most_masks = max(evaluated_samples[index].n_masks for index in refined)
+        step = surrogate.inputs_at_once(most_masks, evaluated_samples[0].outputs.device)
+        for start in range(0, len(refined), step):
+            solve(refined[start : start + step], use_surrogate=True)
+    return [attributions[index] for index in range(len(evaluated_samples))]
 
 
-def _attribute(law: Law | BinLaw, played: Sequence[Played], refine: bool, select: Select | None) -> list[Attribution]:
-    games = [one.game for one in played]
-    outputs = pad([one.columns[:, : one.n_targets] for one in played])
-    regression = Regression(Design.of([one.sample for one in played], law.anchored, outputs.device))
+def _attribute_batch(
+    distribution: AnyDistribution, batch: Sequence[EvaluatedSample], use_surrogate: bool, select: Select | None
+) -> list[Attribution]:
+    """Fit G samples at once on the device, padded to one shape, and then cut each one's result out on the CPU."""
+    outputs = pad([evaluated.outputs for evaluated in batch])  # [G, M, T]
+    design = Design.of([evaluated.sample for evaluated in batch], distribution.constrained, outputs.device)
+    regression = Regression(design)
     fit = regression.fit(outputs)
     refined = None
-    if refine and not isinstance(law, BinLaw):
-        logits = pad([one.columns[:, one.n_targets :] for one in played])
-        with contextlib.suppress(torch.OutOfMemoryError):  # the calls are made, and must not be lost
-            refined = surrogate.refine(law, games, [len(o.columns) for o in played], regression, fit, outputs, logits)
+    if use_surrogate and not isinstance(distribution, BinDistribution):
+        with contextlib.suppress(torch.OutOfMemoryError):  # the model calls are made, and must not be lost
+            refined = surrogate.refine(distribution, batch, regression, fit, outputs)
             fit = refined.fit
     if select is not None:
-        fit = _narrow(regression, fit, games, select)
+        fit = _keep_selected(regression, fit, [evaluated.game for evaluated in batch], select)
 
-    constant = ((outputs == outputs[:, :1]) | ~regression.design.rows[:, :, None]).all(1).cpu()
-    fidelity = regression.fidelity(outputs, fit.residuals).cpu().masked_fill(constant, 0)
-    values, base, variance = fit.values.cpu(), fit.base.cpu(), fit.variance.cpu()
-    results = []
-    for index, one in enumerate(played):
-        targets, features = slice(one.n_targets), slice(one.game.n_features)
-        own = values[index, targets, features]
-        # Rounded weights shift every output the same way, which the residuals cannot show.
-        rounding = one.game.precision_error**2 * own.square().mean(1, keepdim=True) * (own != 0)
-        fallback = (
-            refined.fallback(index, constant[index, targets]) if refined else "memory ran out" if refine else None
-        )
-        results.append(
+    unchanged = (outputs == outputs[:, :1]) | ~design.real_rows[:, :, None]
+    all_constant = unchanged.all(1).cpu()  # [G, T]
+    all_fidelity = regression.fidelity(outputs, fit.residuals).cpu().masked_fill(all_constant, 0)
+    all_values = fit.values.cpu()
+    all_bases = fit.base.cpu()
+    all_variances = fit.variance.cpu()
+
+    attributions = []
+    for index, evaluated in enumerate(batch):
+        game = evaluated.game
+        targets = slice(game.n_targets)
+        features = slice(game.n_features)
+        values = all_values[index, targets, features]
+        constant = all_constant[index, targets]
+        # A feature that was not selected has a value of exactly zero, and no error.
+        variance = all_variances[index, targets, features] + game.precision_variance(values) * (values != 0)
+
+        fallback = None
+        if refined is not None:
+            fallback = refined.fallback(index, constant)
+        elif use_surrogate:
+            fallback = "memory ran out"
+        attributions.append(
             Attribution(
-                values=own.clone(),
-                stderr=(variance[index, targets, features] + rounding).sqrt(),
-                base=base[index, targets].clone(),
-                fidelity=fidelity[index, targets].clone(),
-                constant=constant[index, targets],
-                estimator="surrogate" if refined and not fallback else "regression",
-                stop="enumerated" if one.sample.complete else "budget",
+                values=values.clone(),
+                stderr=variance.sqrt(),
+                base=all_bases[index, targets].clone(),
+                fidelity=all_fidelity[index, targets].clone(),
+                constant=constant,
+                estimator="surrogate" if use_surrogate and fallback is None else "regression",
+                stop="enumerated" if evaluated.sample.complete else "budget",
                 fallback=fallback,
             )
         )
-    return results
+    return attributions
 
 
-def _narrow(regression: Regression, fit: Fit, games: Sequence[Game], select: Select) -> Fit:
-    """Refit each input on its selected features, keeping the fitted mean."""
-    parts = [
-        select(game.features, fit.values[index, :, : game.n_features], fit.variance[index, :, : game.n_features])
-        for index, game in enumerate(games)
-    ]
-    values, variance = (pad(tensors) for tensors in zip(*parts, strict=True))
-    dropped = regression.change(fit.values - values)
-    return Fit(values, fit.base - dropped[:, 1], variance, fit.residuals + dropped)
+def _keep_selected(regression: Regression, fit: Fit, games: Sequence[Game], select: Select) -> Fit:
+    """Refit each input on its selected features. The weighted mean of the fitted outputs stays as it was."""
+    selected_values = []
+    selected_variances = []
+    for index, game in enumerate(games):
+        features = slice(game.n_features)
+        values, variance = select(game.features, fit.values[index, :, features], fit.variance[index, :, features])
+        selected_values.append(values)
+        selected_variances.append(variance)
+    values = pad(selected_values)
+
+    # What the dropped features explained of each output goes back into its residual. Row 1 has none kept: the base.
+    dropped = regression.output_change(fit.values - values)  # [G, M, T]
+    return Fit(
+        values=values,
+        base=fit.base - dropped[:, 1],
+        variance=pad(selected_variances),
+        residuals=fit.residuals + dropped,
+    )

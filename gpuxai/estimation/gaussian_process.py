@@ -11,7 +11,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from gpuxai.core.game import Game
+from gpuxai.core.evaluator import Game
 from gpuxai.estimation.regression import Design, pad
 
 _STEPS = 12
@@ -50,11 +50,12 @@ class Data:
     def of(games: Sequence[Game], design: Design, noise: Tensor) -> "Data":
         """The first rows of a design, as many as `noise` has."""
         none = torch.zeros((0, 2), dtype=torch.long)
-        neighbours = [none if game.neighbours is None else game.neighbours for game in games]
+        neighbours = [game.features.geometry.neighbour_pairs for game in games]
+        neighbours = [none if pairs is None else pairs for pairs in neighbours]
         return Data(
             masks=design.masks[:, : noise.shape[1]],
-            rows=design.rows[:, : noise.shape[1]],
-            features=design.features,
+            rows=design.real_rows[:, : noise.shape[1]],
+            features=design.real_features,
             neighbours=pad(neighbours).to(noise.device),
             edges=pad([torch.ones(len(pairs), dtype=torch.bool) for pairs in neighbours]).to(noise.device),
             # On CUDA a program may have turned float32 products into TensorFloat-32, too coarse to factorise.

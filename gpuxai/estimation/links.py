@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from gpuxai.core.game import Game
+from gpuxai.estimation.evaluated import EvaluatedSample
 from gpuxai.estimation.regression import pad
 
 _RIVALS_SHARE = 0.6  # of the evidence on which features matter; the targets give the rest
@@ -19,12 +19,20 @@ class Link:
     where it stays from 0 to 1, else as it is.
     """
 
-    def __init__(self, games: Sequence[Game], outputs: Tensor, logits: Tensor, rows: Tensor) -> None:
+    def __init__(self, batch: Sequence[EvaluatedSample], outputs: Tensor, logits: Tensor, rows: Tensor) -> None:
         device = outputs.device
+        games = [e.game for e in batch]
         self._targets = pad([torch.ones(game.ends.shape[1], dtype=torch.bool) for game in games]).to(device)[:, None]
-        classes = [torch.ones(game.end_logits.shape[1], dtype=torch.bool) for game in games]
+        classes = [torch.ones(e.logits.shape[1], dtype=torch.bool) for e in batch]
         self._classes = pad(classes).to(device)[:, None]
-        self._places = pad([torch.tensor(game.logit_places, dtype=torch.long) for game in games]).to(device)[:, None]
+        self._places = pad(
+            [
+                torch.tensor(
+                    [list(dict.fromkeys(e.game.targets)).index(t) if e.logits.shape[1] else 0 for t in e.game.targets]
+                )
+                for e in batch
+            ]
+        ).to(device)[:, None]
         self._softmax = self._classes.any(2, keepdim=True)
         self._bounded = ((outputs >= 0) & (outputs <= 1)).all(1, keepdim=True)
         self._outputs, self._logits, self._rows = outputs, logits, rows[:, :, None]

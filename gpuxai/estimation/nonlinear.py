@@ -46,7 +46,7 @@ def interactions(sample: Sample, outputs: Tensor, most: int) -> tuple[Interactio
             break
         pairs.append(divmod(int(scores.argmax()), n_features))
         wider = torch.cat([masks, torch.stack([masks[:, i] & masks[:, j] for i, j in pairs], 1)], 1)[None]
-        fit = Regression(replace(design, masks=wider, features=wider[:, 0])).fit(outputs[None, :, None])
+        fit = Regression(replace(design, masks=wider, real_features=wider[:, 0])).fit(outputs[None, :, None])
         values, errors = fit.values[0, 0, n_features:].tolist(), fit.variance[0, 0, n_features:].sqrt().tolist()
         if abs(values[-1]) <= chance * errors[-1] + 1e-6 * spread:
             break

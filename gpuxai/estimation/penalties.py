@@ -1,17 +1,17 @@
-"""The sparse fits that shap and captum offer, from a law's Gram matrix and the fit on all features."""
+"""The sparse fits that shap and captum offer, from a distribution's Gram matrix and the fit on all features."""
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from gpuxai.core.game import Features
+from gpuxai.core.features import Features
 from gpuxai.estimation.distributions import sample_for
-from gpuxai.estimation.sampling import Law
+from gpuxai.estimation.sampling import MaskDistribution
 
 
-def lasso(law: Law, features: Features, values: Tensor, alpha: float) -> Tensor:
+def lasso(distribution: MaskDistribution, features: Features, values: Tensor, alpha: float) -> Tensor:
     """The values `[T, D]` that minimise half the weighted mean squared error plus `alpha` times their L1 norm."""
-    sample = sample_for(law, features, max(1 << 14, 16 * features.n_features), 0)  # these masks cost no calls
+    sample = sample_for(distribution, features, max(1 << 14, 16 * features.count), 0)  # these masks cost no calls
     gram = torch.atleast_2d(torch.cov(sample.masks.double().T, correction=0, aweights=sample.weights)).to(values.device)
     step = 1 / torch.linalg.eigvalsh(gram)[-1]
     sparse = values

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from gpuxai.estimation.sampling import Sample
 
+TINY = 1e-300
 _BLOCK_ELEMENTS = {"cpu": 1 << 18, "cuda": 1 << 24}
 
 
@@ -32,19 +33,19 @@ class Design:
     masks: Tensor  # [G, M, D] bool
     weights: Tensor  # [G, M]
     unseen: Tensor  # [G, M / 2]
-    rows: Tensor  # [G, M] bool: not padding
-    features: Tensor  # [G, D] bool: not padding
-    anchored: bool
+    real_rows: Tensor  # [G, M] bool: not padding
+    real_features: Tensor  # [G, D] bool: not padding
+    constrained: bool
 
     @staticmethod
-    def of(samples: Sequence[Sample], anchored: bool, device: torch.device) -> "Design":
+    def of(samples: Sequence[Sample], constrained: bool, device: torch.device) -> "Design":
         return Design(
             masks=pad([sample.masks for sample in samples]).to(device),
             weights=pad([sample.weights for sample in samples]).to(device),
             unseen=pad([sample.unseen for sample in samples]).to(device),
-            rows=pad([torch.ones(len(sample.masks), dtype=torch.bool) for sample in samples]).to(device),
-            features=pad([sample.masks[0] for sample in samples]).to(device),
-            anchored=anchored,
+            real_rows=pad([torch.ones(len(sample.masks), dtype=torch.bool) for sample in samples]).to(device),
+            real_features=pad([sample.masks[0] for sample in samples]).to(device),
+            constrained=constrained,
         )
 
 
@@ -59,16 +60,16 @@ class Fit:
 class Regression:
     """One factorised design, ready to fit any outputs `[G, M, T]` (float64).
 
-    An anchored fit passes through the first two rows: it regresses v(z) - v(none) - Δk/D on z - k/D, and adds Δ/D.
+    An constrained fit passes through the first two rows: it regresses v(z) - v(none) - Δk/D on z - k/D, and adds Δ/D.
     Otherwise the fit has an intercept, which centring removes.
     """
 
     def __init__(self, design: Design) -> None:
         self.design = design
-        self._active = design.features.double()[:, None]  # [G, 1, D]
+        self._active = design.real_features.double()[:, None]  # [G, 1, D]
         self._count = self._active.sum(2, keepdim=True)
         self._weights = (design.weights / design.weights.sum(1, keepdim=True).clamp_min(1e-300))[:, :, None]
-        if design.anchored:
+        if design.constrained:
             self._share = torch.cat([masks.sum(2, keepdim=True) for _, masks in self._blocks()], 1) / self._count
         else:
             self._centre = sum(self._weights[:, rows].mT @ masks for rows, masks in self._blocks())
@@ -78,7 +79,7 @@ class Regression:
             gram.baddbmm_(x.mT, x * self._weights[:, rows])
         scale = gram.diagonal(dim1=1, dim2=2).sum(1)[:, None, None] / self._count
         scale = torch.where(scale > 0, scale, 1.0)
-        if design.anchored:  # these columns sum to zero, and so must the coefficients
+        if design.constrained:  # these columns sum to zero, and so must the coefficients
             gram += scale * self._active.mT * self._active / self._count
         gram.diagonal(dim1=1, dim2=2).add_((scale * (1 - self._active + 1e-13))[:, 0])
         identity = torch.eye(gram.shape[1], dtype=gram.dtype, device=gram.device)
@@ -94,13 +95,13 @@ class Regression:
 
     def _columns(self) -> Iterator[tuple[slice, Tensor]]:
         for rows, masks in self._blocks():
-            if self.design.anchored:
+            if self.design.constrained:
                 yield rows, masks.addcmul_(self._share[:, rows], self._active, value=-1)
             else:
                 yield rows, masks.sub_(self._centre)
 
     def _centred(self, outputs: Tensor) -> Tensor:
-        if self.design.anchored:
+        if self.design.constrained:
             return outputs - outputs[:, 1:2] - (outputs[:, :1] - outputs[:, 1:2]) * self._share
         return self._spread(outputs)
 
@@ -111,12 +112,12 @@ class Regression:
     def _slopes(self, centred: Tensor) -> Tensor:
         weighted = centred * self._weights
         slopes: Tensor = sum(weighted[:, rows].mT @ x for rows, x in self._columns()) @ self._inverse
-        if self.design.anchored:
+        if self.design.constrained:
             slopes = slopes - slopes.sum(2, keepdim=True) / self._count * self._active
         return slopes
 
     def _complete(self, outputs: Tensor, slopes: Tensor) -> tuple[Tensor, Tensor]:
-        if self.design.anchored:
+        if self.design.constrained:
             return slopes + (outputs[:, :1] - outputs[:, 1:2]).mT / self._count * self._active, outputs[:, 1]
         return slopes, (self._weights.mT @ outputs)[:, 0] - (slopes * self._centre).sum(2)
 
@@ -136,7 +137,7 @@ class Regression:
             weights = self._weights[:, rows]
             pull = x @ self._inverse * weights  # how each row's output moves the slopes
             inside = centred[:, rows] - x @ slopes.mT
-            outside, slack = _leave_pair_out(inside, x, pull, 0 * weights if self.design.anchored else weights)
+            outside, slack = _leave_pair_out(inside, x, pull, 0 * weights if self.design.constrained else weights)
             # A pair that alone fixes a slope is fitted exactly and shows no error: assume the outputs' whole spread.
             alone = slack < 1e-6
             outside = torch.where(alone, spread * torch.ones_like(inside[:, :, :1]), outside)
@@ -147,12 +148,12 @@ class Regression:
             odd = torch.where(alone[:, ::2], 2 * spread, odd)
             pull_even, pull_odd = _even_odd(pull)
             variance.baddbmm_((unseen * odd * odd).mT, pull_odd * pull_odd, alpha=0.25)
-            if not self.design.anchored:  # an anchored pair pulls in exactly opposite directions
+            if not self.design.constrained:  # an constrained pair pulls in exactly opposite directions
                 variance.baddbmm_((unseen * even * even).mT, pull_even * pull_even, alpha=0.25)
                 variance.baddbmm_((unseen * even * odd).mT, pull_even * pull_odd, alpha=0.5)
         return Fit(*self._complete(outputs, slopes), variance.clamp_min(0), residuals)
 
-    def change(self, slopes: Tensor) -> Tensor:
+    def output_change(self, slopes: Tensor) -> Tensor:
         """How the fitted outputs `[G, M, T]` move when `slopes` `[G, T, D]` are added to the values."""
         return torch.cat([x @ slopes.mT for _, x in self._columns()], 1)
 

@@ -1,78 +1,166 @@
-"""Sampling and fitting, in growing rounds when there is a tolerance to meet."""
+"""The loop that SHAP, LIME and Banzhaf share: draw masks, evaluate them, and fit.
+
+Without a tolerance there is one round, which spends the whole budget. With one, the sample grows round by round until
+the error bars are narrow enough. A larger sample extends a smaller one, so no model call is made twice.
+"""
 
 import math
-from collections.abc import Callable
+from collections.abc import Mapping
 from dataclasses import replace
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from gpuxai.core.attribution import Attribution
+from gpuxai.core.evaluator import Evaluator, OutputName
 from gpuxai.core.explanation import relative_error
-from gpuxai.core.game import Attribution, Effort, Player
-from gpuxai.estimation.distributions import BinLaw, sample_for
-from gpuxai.estimation.estimators import Played, Select, attribute, wants_surrogate
-from gpuxai.estimation.folds import FoldedGame, FoldPlayer
-from gpuxai.estimation.sampling import Law, safe_budget
-
-Extend = Callable[[Played, Attribution], Attribution]  # adds what else the masks that were played show
+from gpuxai.core.method import SamplingOptions
+from gpuxai.estimation.background_groups import BackgroundGroups, group_backgrounds
+from gpuxai.estimation.distributions import AnyDistribution, sample_for
+from gpuxai.estimation.estimators import Select, attribute_samples, wants_surrogate
+from gpuxai.estimation.evaluated import EvaluatedSample
+from gpuxai.estimation.sampling import Sample, safe_budget
 
 _LEAST_FIRST_ROUND = 200  # with fewer masks, an error bar is too uncertain to stop on
+# Each round multiplies the masks by a factor between these.
+_LEAST_GROWTH = 1.3
+_MOST_GROWTH = 3.0
+_OVERSHOOT = 1.1  # aim just past the tolerance, so that the next round is likely to be the last
+_LEAST_MOVEMENT = 0.01  # of the gap between a game's ends; sampled outputs that span less have barely moved
+
+
+class Estimate(NamedTuple):
+    """One game's attribution, and the masks and outputs that it was fitted to."""
+
+    attribution: Attribution
+    evaluated: EvaluatedSample
 
 
 def estimate(
-    law: Law | BinLaw,
+    distribution: AnyDistribution,
     estimator: str,
-    player: Player,
-    effort: Effort,
+    evaluator: Evaluator,
+    options: SamplingOptions,
     select: Select | None = None,
-    extend: Extend | None = None,
 ) -> list[Attribution]:
-    """Estimate the fit that `law` defines for each of the player's games. Later rounds reuse every earlier call."""
-    tolerance = effort.tolerance
-    spend = {
-        index: budget if tolerance is None else min(budget, max(_LEAST_FIRST_ROUND, safe_budget(game.n_features)))
-        for index, (game, budget) in enumerate(zip(player.games, effort.budgets, strict=True))
-    }
-    surrogate = any(wants_surrogate(estimator, player.games[index], budget) for index, budget in spend.items())
-    if estimator != "surrogate" and select is None and extend is None:
-        player = FoldPlayer(player, effort)
-    games = player.games
-    outputs = [torch.cat([game.ends, game.end_logits], 1) if surrogate else game.ends for game in games]
-    results: dict[int, Attribution] = {}
-    last: dict[int, Played] = {}
-    while spend:
+    """Estimate, for each of the evaluator's games, the weighted linear fit that `distribution` defines.
+
+    Args:
+        estimator: one of `ESTIMATORS`.
+        select: cuts each fit down to a few features.
+    """
+    # The surrogate and a selection of features both need a game whole, as the mean over its backgrounds.
+    if estimator != "surrogate" and select is None:
+        evaluator = group_backgrounds(evaluator, options)
+    estimates = estimate_with_samples(distribution, estimator, evaluator, options, select)
+    return [attribution for attribution, _ in estimates]
+
+
+def estimate_with_samples(
+    distribution: AnyDistribution,
+    estimator: str,
+    evaluator: Evaluator,
+    options: SamplingOptions,
+    select: Select | None = None,
+) -> list[Estimate]:
+    """As `estimate`, for a caller that fits something more to the same model calls.
+
+    The evaluator's games are taken as they are, so all backgrounds of a game are shown the same masks.
+    """
+    games = evaluator.games
+    n_masks = {}  # by unfinished game: the size of its sample in the coming round
+    for index, (game, budget) in enumerate(zip(games, options.budgets, strict=True)):
+        n_masks[index] = _first_round(game.n_features, budget, options.tolerance)
+    with_logits = any(wants_surrogate(estimator, games[index], count) for index, count in n_masks.items())
+    known = _KnownOutputs(evaluator, with_logits)
+
+    estimates: dict[int, Estimate] = {}
+    while n_masks:
         samples = {
-            index: sample_for(law, games[index].features, budget, effort.seed) for index, budget in spend.items()
+            index: sample_for(distribution, games[index].features, count, options.seed)
+            for index, count in n_masks.items()
         }
-        unplayed = {index: sample.masks[len(outputs[index]) :] for index, sample in samples.items()}
-        keys = {i: sample.keys[len(outputs[i]) :] for i, sample in samples.items() if sample.keys is not None}
-        for index, fresh in player.play(unplayed, surrogate, keys).items():
-            outputs[index] = torch.cat([outputs[index], fresh])
-        played = [Played(games[index], sample, outputs[index]) for index, sample in samples.items()]
-        last |= dict(zip(spend, played, strict=True))
-        for index, one, result in zip(spend, played, attribute(law, estimator, played, select), strict=True):
-            results[index] = one.game.merge(result, one.columns) if isinstance(one.game, FoldedGame) else result
-        for index, spent in list(spend.items()):
-            result = results[index]
-            del spend[index]
-            if tolerance is None or result.stop == "enumerated":
-                continue
-            blind = _misses_the_action(outputs[index][:, : len(result.values)])
-            error = (
-                math.inf
-                if result.stderr is None or blind
-                else float(relative_error(result.values, result.stderr).max())
-            )
-            if error <= tolerance:
-                results[index] = replace(result, stop="tolerance")
-            elif spent < effort.budgets[index]:
-                # Error falls as one over the root of the calls. Aim just past the tolerance, in bounded steps.
-                growth = min(3.0, max(1.3, 1.1 * min(error / tolerance, 3.0) ** 2))
-                spend[index] = min(effort.budgets[index], math.ceil(spent * growth))
-    return [extend(last[index], results[index]) if extend else results[index] for index in range(len(games))]
+        evaluated_samples = known.extend_to(samples)
+        attributions = attribute_samples(distribution, estimator, evaluated_samples, select)
+
+        next_n_masks = {}
+        for index, evaluated, attribution in zip(n_masks, evaluated_samples, attributions, strict=True):
+            if isinstance(evaluator, BackgroundGroups):
+                attribution = evaluator.merge(index, attribution, evaluated.outputs)
+            if options.tolerance is not None and attribution.stop != "enumerated":
+                error = _worst_error(attribution, evaluated.outputs)
+                budget = options.budgets[index]
+                if error <= options.tolerance:
+                    attribution = replace(attribution, stop="tolerance")
+                elif n_masks[index] < budget:
+                    next_n_masks[index] = min(budget, _next_round(n_masks[index], error / options.tolerance))
+            estimates[index] = Estimate(attribution, evaluated)
+        n_masks = next_n_masks
+    return [estimates[index] for index in range(len(games))]
 
 
-def _misses_the_action(outputs: Tensor) -> bool:
-    """Whether the sampled masks barely moved an output, beside its two ends. Error bars cannot show what none met."""
-    sampled = outputs[2:].amax(0) - outputs[2:].amin(0)
-    return bool((sampled < 0.01 * (outputs[0] - outputs[1]).abs()).any() or not sampled.any())
+class _KnownOutputs:
+    """Each game's outputs on the masks evaluated so far. They start with its two ends, which cost no call."""
+
+    def __init__(self, evaluator: Evaluator, with_logits: bool) -> None:
+        self._evaluator = evaluator
+        self._names: tuple[OutputName, ...] = ("values",)
+        self._outputs = [game.ends for game in evaluator.games]
+        self._logits: dict[int, Tensor] = {}
+        if with_logits:
+            self._names = ("values", "logits")
+            self._logits = {index: evaluator.end_logits(index) for index in range(len(evaluator.games))}
+
+    def extend_to(self, samples: Mapping[int, Sample]) -> list[EvaluatedSample]:
+        """Evaluate the masks that each game's sample has beyond those already known."""
+        new_masks = {}
+        new_keys = {}
+        for index, sample in samples.items():
+            n_known = len(self._outputs[index])
+            new_masks[index] = sample.masks[n_known:]
+            if sample.keys is not None:
+                new_keys[index] = sample.keys[n_known:]
+
+        for index, new in self._evaluator.evaluate(new_masks, outputs=self._names, backgrounds=new_keys).items():
+            self._outputs[index] = torch.cat([self._outputs[index], new["values"]])
+            if index in self._logits:
+                self._logits[index] = torch.cat([self._logits[index], new["logits"]])
+
+        evaluated_samples = []
+        for index, sample in samples.items():
+            outputs = self._outputs[index]
+            logits = self._logits.get(index, outputs[:, :0])
+            evaluated_samples.append(EvaluatedSample(self._evaluator.games[index], sample, outputs, logits))
+        return evaluated_samples
+
+
+def _first_round(n_features: int, budget: int, tolerance: float | None) -> int:
+    if tolerance is None:
+        return budget
+    return min(budget, max(_LEAST_FIRST_ROUND, safe_budget(n_features)))
+
+
+def _next_round(n_masks: int, excess: float) -> int:
+    """The masks that should bring an error of `excess` times the tolerance under it, in a bounded step."""
+    growth = _OVERSHOOT * min(excess, _MOST_GROWTH) ** 2  # error falls as one over the square root of the masks
+    growth = min(_MOST_GROWTH, max(_LEAST_GROWTH, growth))
+    return math.ceil(n_masks * growth)
+
+
+def _worst_error(attribution: Attribution, outputs: Tensor) -> float:
+    """The greatest ‖stderr‖ / ‖values‖ of any target, or infinity if the error bars cannot be believed."""
+    n_targets = len(attribution.values)
+    if attribution.stderr is None or _barely_moved(outputs[:, :n_targets]):
+        return math.inf
+    return float(relative_error(attribution.values, attribution.stderr).max())
+
+
+def _barely_moved(outputs: Tensor) -> bool:
+    """Whether the sampled outputs `[M, T]` span almost nothing beside the gap between the game's ends.
+
+    The masks that decide the output have then not been drawn yet, and error bars cannot show what no mask met.
+    """
+    sampled_range = outputs[2:].amax(0) - outputs[2:].amin(0)
+    gap = (outputs[0] - outputs[1]).abs()
+    return bool((sampled_range < _LEAST_MOVEMENT * gap).any() or not sampled_range.any())

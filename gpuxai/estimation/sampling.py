@@ -19,11 +19,11 @@ Floats = NDArray[np.float64]
 Bools = NDArray[np.bool_]
 
 
-class Law(Hashable, Protocol):
+class MaskDistribution(Hashable, Protocol):
     """The least-squares problem that a method poses. It is hashable, and weighs masks by size alone."""
 
     @property
-    def anchored(self) -> bool:
+    def constrained(self) -> bool:
         """Whether the fit must pass through the outputs with all kept and with none kept."""
 
     def mass(self, n_features: int) -> Floats:
@@ -38,7 +38,7 @@ class Sample:
     """Masks in pairs: row `2i + 1` is the complement of row `2i`. The first pair is all kept, none kept."""
 
     masks: Tensor  # [M, D] bool
-    weights: Tensor  # [M], summing to the law's whole mass in expectation
+    weights: Tensor  # [M], summing to the distribution's whole mass in expectation
     unseen: Tensor  # [M / 2], the share of each pair's stratum that was not drawn
     keys: Tensor | None = None  # [M], to each mask's random values. Such masks are independent, not complements.
 
@@ -54,23 +54,23 @@ def safe_budget(n_features: int) -> int:
 
 
 @functools.lru_cache(maxsize=64)
-def _draw_cached(law: Law, n_features: int, n_pairs: int, seed: int) -> Sample:
-    return _draw(law, n_features, n_pairs, seed)
+def _draw_cached(distribution: MaskDistribution, n_features: int, n_pairs: int, seed: int) -> Sample:
+    return _draw(distribution, n_features, n_pairs, seed)
 
 
-def draw(law: Law, n_features: int, budget: int, seed: int) -> Sample:
+def draw(distribution: MaskDistribution, n_features: int, budget: int, seed: int) -> Sample:
     """Draw at most `budget` masks. Callers must not change the result: small samples are shared."""
     n_pairs = min(budget, 1 << n_features) // 2 - 1
     small = budget * n_features <= 1 << 21
-    return (_draw_cached if small else _draw)(law, n_features, n_pairs, seed)
+    return (_draw_cached if small else _draw)(distribution, n_features, n_pairs, seed)
 
 
-def _draw(law: Law, n_features: int, n_pairs: int, seed: int) -> Sample:
+def _draw(distribution: MaskDistribution, n_features: int, n_pairs: int, seed: int) -> Sample:
     # Stratum k holds the pairs of a mask of size k and its complement, for k <= D / 2.
     sizes = np.arange(1, n_features // 2 + 1)
     rows_per_size = np.where(2 * sizes == n_features, 2, 1)
     capacity = np.array([min(math.comb(n_features, min(int(k), 60)), 1 << 60) for k in sizes], float) / rows_per_size
-    rate = law.rate(n_features)
+    rate = distribution.rate(n_features)
     rate = np.maximum((rate[sizes] + rate[n_features - sizes]) / rate.sum() / rows_per_size, 1e-200)
 
     for attempt in itertools.count():
@@ -88,7 +88,7 @@ def _draw(law: Law, n_features: int, n_pairs: int, seed: int) -> Sample:
 
     # A size too rare to be sure of a draw is weighted by its chance of one, which keeps the fit unbiased.
     drawn = (np.where(expected < 1, expected, counts) * rows_per_size)[strata]
-    mass = law.mass(n_features)
+    mass = distribution.mass(n_features)
     pair_weights = np.stack([mass[sizes[strata]], mass[n_features - sizes[strata]]], 1) / drawn[:, None]
     return Sample(
         masks=torch.from_numpy(masks.reshape(-1, n_features)),

@@ -3,18 +3,17 @@
 import torch
 from torch import Tensor
 
-from gpuxai.core.game import Features
-from gpuxai.estimation.distributions import BinLaw
-from gpuxai.estimation.sampling import Law
+from gpuxai.core.features import Features
+from gpuxai.estimation.distributions import AnyDistribution, BinDistribution
 
 
-def exact_gram(law: Law | BinLaw, features: Features) -> Tensor:
-    """The covariance of the features under a law, `[D, D]`. A sample's own would only add noise to the choice."""
-    if isinstance(law, BinLaw):
-        chances = law.chances(features).clamp(1e-6, 1 - 1e-6)
+def exact_gram(distribution: AnyDistribution, features: Features) -> Tensor:
+    """The covariance of the features under a distribution, `[D, D]`. A sample's own would only add noise to the choice."""
+    if isinstance(distribution, BinDistribution):
+        chances = distribution.chances(features).clamp(1e-6, 1 - 1e-6)
         return torch.diag(chances * (1 - chances))
-    n_features = features.n_features
-    mass = torch.from_numpy(law.mass(n_features))
+    n_features = features.count
+    mass = torch.from_numpy(distribution.mass(n_features))
     hidden = torch.arange(n_features, -1, -1, dtype=torch.float64)  # counting these stays exact as weight nears "all"
     mean = mass @ hidden / n_features
     both = mass @ (hidden * (hidden - 1)) / max(1, n_features * (n_features - 1))

@@ -9,12 +9,13 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from gpuxai.core.game import Game
+from gpuxai.core.evaluator import Game
 from gpuxai.estimation.distributions import sample_for
+from gpuxai.estimation.evaluated import EvaluatedSample
 from gpuxai.estimation.gaussian_process import Data, Process
 from gpuxai.estimation.links import Link
-from gpuxai.estimation.regression import Design, Fit, Regression
-from gpuxai.estimation.sampling import Law
+from gpuxai.estimation.regression import Design, Fit, Regression, pad
+from gpuxai.estimation.sampling import MaskDistribution
 
 MOST_ROWS = 2048  # the factorisation is cubic in these; later rows still correct the result
 MOST_FREE_MASKS = 1 << 18
@@ -55,10 +56,10 @@ def _free_budget(n_rows: int, game: Game) -> int:
 class _Copy:
     """The game as learnt from its first rows."""
 
-    def __init__(self, games: Sequence[Game], design: Design, outputs: Tensor, logits: Tensor) -> None:
+    def __init__(self, batch: Sequence[EvaluatedSample], design: Design, outputs: Tensor, logits: Tensor) -> None:
         outputs, fitted = outputs[:, :MOST_ROWS], slice(MOST_ROWS)
-        self.link = link = Link(games, outputs, logits[:, fitted], design.rows[:, fitted])
-        self.process = Process(Data.of(games, design, link.noise()), *link.guides(), link.columns())
+        self.link = link = Link(batch, outputs, logits[:, fitted], design.real_rows[:, fitted])
+        self.process = Process(Data.of([e.game for e in batch], design, link.noise()), *link.guides(), link.columns())
         guesses = link.guesses(self.process.held_out)
         self._mixture = _calibrate(guesses, outputs, design.weights[:, fitted])
         self.held_out = (guesses * self._mixture).sum(3)  # [G, N, T], each from the fit without its pair
@@ -87,31 +88,32 @@ def _calibrate(guesses: Tensor, outputs: Tensor, weights: Tensor) -> Tensor:
 
 
 def refine(
-    law: Law,
-    games: Sequence[Game],
-    n_rows: Sequence[int],
+    distribution: MaskDistribution,
+    batch: Sequence[EvaluatedSample],
     regression: Regression,
     plain: Fit,
     outputs: Tensor,
-    logits: Tensor,
 ) -> Refined:
     """Improve on the plain fit of `outputs` `[G, M, T]`, given the class logits `[G, M, K]` that came with them."""
     design = regression.design
-    copy = _Copy(games, design, outputs, logits)
+    games, n_rows = [e.game for e in batch], [e.n_masks for e in batch]
+    copy = _Copy(batch, design, outputs, pad([e.logits for e in batch]))
     inside = outputs - copy(design.masks)
     outside = torch.cat([outputs[:, :MOST_ROWS] - copy.held_out, inside[:, MOST_ROWS:]], 1)
     inside[:, :2] = outside[:, :2] = 0
     residual = regression.fit(outside)
 
-    samples = [sample_for(law, g.features, _free_budget(n, g), _FREE_SEED) for g, n in zip(games, n_rows, strict=True)]
-    free = Regression(Design.of(samples, law.anchored, outputs.device))
+    samples = [
+        sample_for(distribution, g.features, _free_budget(n, g), _FREE_SEED) for g, n in zip(games, n_rows, strict=True)
+    ]
+    free = Regression(Design.of(samples, distribution.constrained, outputs.device))
     copied = copy(free.design.masks)
     copied[:, :2] = outputs[:, :2]  # with the true ends, SHAP values keep their sum
     attributed = free.fit(copied)
 
     # The residuals' own attribution removes the copy's bias, but adds noise. It is trusted more as the budget
     # grows, and wherever it stands out of that noise. Masks that were played count at their true outputs.
-    rows, features = (flags.sum(1, keepdim=True).double() for flags in (design.rows, design.features))
+    rows, features = (flags.sum(1, keepdim=True).double() for flags in (design.real_rows, design.real_features))
     trust = 1 - 50 * features / (rows + 50 * features) * (MOST_ROWS / rows).clamp_max(1)
     trust = trust.maximum(1 - 1.5 * _ratio(residual.variance, residual.values.square()))
     unseen = design.unseen.repeat_interleave(2, 1)[:, :, None]

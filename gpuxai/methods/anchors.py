@@ -2,16 +2,19 @@
 
 import math
 from collections.abc import Generator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from gpuxai.core.attribution import Attribution
 from gpuxai.core.checks import number_above, whole_number
+from gpuxai.core.evaluator import Evaluator
+from gpuxai.core.features import Bins, Features
 from gpuxai.core.findings import Rule
-from gpuxai.core.game import Attribution, Bins, Budgets, DecisionMethod, Effort, Features, Player
+from gpuxai.core.method import BatchedMethod, Budgets, Needs, SamplingOptions
 
 Kept = frozenset[int]
 # Yields masks and their backgrounds, and is sent the outputs [M, 2]: whether the decision stood, and by what margin.
@@ -22,7 +25,7 @@ _LOOKS = (1, 2.5, 6)  # a rule is put to the test at these multiples of the leas
 
 
 @dataclass(frozen=True, kw_only=True)
-class Anchors(DecisionMethod):
+class Anchors(BatchedMethod):
     """Searches for the shortest rule, and then tests it on fresh samples. The result's `rule` holds it.
 
     Args:
@@ -48,25 +51,31 @@ class Anchors(DecisionMethod):
         if self.margin is not None:
             object.__setattr__(self, "margin", number_above("margin", self.margin, 0))
 
+    def requirements(self) -> Needs:
+        return Needs(table_fill="real rows", decision=True, margin=self.margin, own_precision=True)
+
     def budgets(self, features: Features) -> Budgets:
         usual = (
-            max(40_000, 400 * features.n_features) if isinstance(features.law, Bins) else 4 * features.default_budget
+            max(40_000, 400 * features.count)
+            if isinstance(features.neighbourhood, Bins)
+            else 4 * features.default_budget
         )
         return Budgets(least=32, default=min(usual, 100_000 if features.cheap else 3000), most=1 << 62)
 
-    def attribute(self, player: Player, effort: Effort) -> list[Attribution]:
+    def attribute_many(self, evaluator: Evaluator, options: SamplingOptions) -> list[Attribution]:
         searches = {
-            index: _Search(self, game.features, budget, effort.seed).run()
-            for index, (game, budget) in enumerate(zip(player.games, effort.budgets, strict=True))
+            index: _Search(self, game.features, budget, options.seed).run()
+            for index, (game, budget) in enumerate(zip(evaluator.games, options.budgets, strict=True))
         }
         asked, results = {index: next(search) for index, search in searches.items()}, {}
         while asked:
             masks, backgrounds = ({index: pair[part] for index, pair in asked.items()} for part in (0, 1))
-            for index, outputs in player.play(masks, False, backgrounds).items():
+            for index, outputs in evaluator.evaluate(masks, outputs=("decision",), backgrounds=backgrounds).items():
                 try:
-                    asked[index] = searches[index].send(outputs.cpu().numpy())
+                    asked[index] = searches[index].send(outputs["decision"].cpu().numpy())
                 except StopIteration as end:
-                    results[index] = end.value
+                    rule = end.value.rule._replace(outcome=evaluator.games[index].decision)
+                    results[index] = replace(end.value, rule=rule)
                     del asked[index]
         return [results[index] for index in searches]
 
@@ -87,7 +96,7 @@ class _Search:
 
     def __init__(self, method: Anchors, features: Features, budget: int, seed: int) -> None:
         self._method, self._features, self._left = method, features, budget
-        self._rng, self._coins = np.random.default_rng(seed), not isinstance(features.law, Bins)
+        self._rng, self._coins = np.random.default_rng(seed), not isinstance(features.neighbourhood, Bins)
         self._level = max(budget // _LEVELS, 16)
         self._reserve = min(budget // 4, 200)  # to measure the best rule, should none pass
         self._drawn: dict[Kept, tuple[Any, ...]] = {}  # by rule: masks, where they differ, and outputs
@@ -95,7 +104,7 @@ class _Search:
 
     def _sample(self, counts: Mapping[Kept, int]) -> Steps:
         """Play all of these in one batch, and give the outputs."""
-        total, n_features = sum(counts.values()), self._features.n_features
+        total, n_features = sum(counts.values()), self._features.count
         masks = (
             self._rng.integers(2, size=(total, n_features), dtype=bool)
             if self._coins
@@ -104,7 +113,7 @@ class _Search:
         parts = np.split(masks, edges := np.cumsum(list(counts.values()))[:-1])
         for rule, part in zip(counts, parts, strict=True):
             part[:, list(rule)] = True
-        keys = self._rng.integers(self._features.n_backgrounds if self._coins else 1 << 62, size=total)
+        keys = self._rng.integers(self._features.backgrounds.count if self._coins else 1 << 62, size=total)
         outputs = yield torch.from_numpy(masks), torch.from_numpy(keys)
         self._left -= total
         for rule, part, own in zip(counts, parts, np.split(outputs, edges), strict=True):
@@ -121,7 +130,7 @@ class _Search:
 
     def _extensions(self, parent: Kept) -> Any:
         """The summed moments of the parent with each feature added, `[D, 4]`."""
-        sums = np.zeros((self._features.n_features, 4))
+        sums = np.zeros((self._features.count, 4))
         for rule, (masks, outputs) in self._drawn.items():
             if len(extra := rule - parent) > 1:
                 continue
@@ -171,7 +180,7 @@ class _Search:
         return (1 - self._method.confidence) / (self._attempts * (self._attempts + 1) * len(_LOOKS))
 
     def _measured(self, rule: tuple[int, ...], hits: int, count: int, risk: float) -> Rule:
-        coverage = self._features.coverage(rule)
+        coverage = self._features.neighbourhood.coverage(rule)
         return Rule(rule, hits / count, lower_bound(hits, count, risk), coverage, self._method.precision)
 
     def _test(self, rule: tuple[int, ...]) -> Steps:
@@ -198,9 +207,9 @@ class _Search:
         precisions, rule = dict(best), None
         while True:
             ready = [one for one, precision in best if precision > wanted]
-            for one in sorted(ready, key=lambda one: -self._features.coverage(one))[:2]:
+            for one in sorted(ready, key=lambda one: -self._features.neighbourhood.coverage(one))[:2]:
                 rule = rule or (yield from self._test(one))
-            if rule or self._affordable(self._level) < self._level // 4 or len(best[0][0]) == self._features.n_features:
+            if rule or self._affordable(self._level) < self._level // 4 or len(best[0][0]) == self._features.count:
                 break
             best = yield from self._race([one for one, _ in best[: self._method.beam]])
             precisions |= dict(best)
@@ -210,7 +219,7 @@ class _Search:
             rule = self._measured(last, int(outputs[:, 0].sum()), count, self._risk() * len(_LOOKS))
 
         steps = [*(precisions[rule.features[:size]] for size in range(len(rule.features))), rule.precision]
-        values = torch.zeros((1, self._features.n_features), dtype=torch.float64)
+        values = torch.zeros((1, self._features.count), dtype=torch.float64)
         values[0, list(rule.features)] = torch.from_numpy(np.diff(steps))
         return Attribution(
             values=values,

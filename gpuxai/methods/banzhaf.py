@@ -3,8 +3,10 @@
 import math
 from dataclasses import dataclass
 
-from gpuxai.core.game import Attribution, Effort, Player
-from gpuxai.estimation.distributions import CoinLaw
+from gpuxai.core.attribution import Attribution
+from gpuxai.core.evaluator import Evaluator
+from gpuxai.core.method import SamplingOptions
+from gpuxai.estimation.distributions import CoinDistribution
 from gpuxai.estimation.rounds import estimate
 from gpuxai.methods.least_squares import LeastSquares
 
@@ -19,5 +21,5 @@ class Banzhaf(LeastSquares):
 
     name = "banzhaf"
 
-    def attribute(self, player: Player, effort: Effort) -> list[Attribution]:
-        return estimate(CoinLaw(math.inf), self.estimator, player, effort)
+    def attribute_many(self, evaluator: Evaluator, options: SamplingOptions) -> list[Attribution]:
+        return estimate(CoinDistribution(math.inf), self.estimator, evaluator, options)

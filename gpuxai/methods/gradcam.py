@@ -9,7 +9,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from gpuxai.core.game import Budgets, Exposed, Features, GradientMethod
+from gpuxai.core.evaluator import GradientContext
+from gpuxai.core.features import Features
+from gpuxai.core.method import Budgets, Needs
+from gpuxai.methods.gradient import GradientMethod
 
 
 def _as_map(output: Tensor, size: tuple[int, ...], tokens: bool) -> Tensor | None:
@@ -42,7 +45,7 @@ def _is_spread(gradient: Tensor) -> bool:
     return bool(gradient.ne(0).any(1).float().mean() > 0.2)
 
 
-def _last_map(exposed: Exposed, module: nn.Module, size: tuple[int, ...]) -> nn.Module:
+def _last_map(context: GradientContext, module: nn.Module, size: tuple[int, ...]) -> nn.Module:
     """The last layer to give a map of the image on which the score depends all over.
 
     That is a convolutional network's last block. In a transformer that reads only its class token, it is the norm
@@ -58,7 +61,7 @@ def _last_map(exposed: Exposed, module: nn.Module, size: tuple[int, ...]) -> nn.
         for layer in module.modules():
             if not isinstance(layer, nn.Dropout | nn.Softmax | nn.Identity):  # inside attention, these see false maps
                 hooks.enter_context(layer.register_forward_hook(record))
-        score = exposed.scores(exposed.image.clone().requires_grad_())[0, exposed.targets[0]]
+        score = context.scores(context.image.clone().requires_grad_())[0, context.targets[0]]
     layers = [layer for layer, _ in seen]
     for layer, output in reversed(seen):
         tokens = "Norm" in type(layer).__name__
@@ -82,7 +85,6 @@ class GradCam(GradientMethod):
     layer: str | None = None
 
     name = "gradcam"
-    needs_raw_scores = True
 
     def __post_init__(self) -> None:
         if not isinstance(self.layer, str | None):
@@ -90,13 +92,16 @@ class GradCam(GradientMethod):
                 f"layer must be a name from named_modules(), such as 'layer4', not a {type(self.layer).__name__}."
             )
 
+    def requirements(self) -> Needs:
+        return Needs(reads="gradients", raw_scores=True)
+
     def budgets(self, features: Features) -> Budgets:
         return Budgets(1, 1, 1)
 
-    def pixels(self, exposed: Exposed, budget: int) -> Tensor:
+    def pixel_values(self, context: GradientContext, budget: int) -> Tensor:
         from captum.attr import LayerGradCam
 
-        module, size = exposed.module, tuple(exposed.per_pixel(exposed.image).shape[1:])
+        module, size = context.module, tuple(context.per_pixel(context.image).shape[1:])
         if module is None or isinstance(module, torch.jit.ScriptModule):
             raise ValueError(
                 "Grad-CAM reads a layer, so it needs the nn.Module itself, unscripted. Pass that, or use 'shap'."
@@ -104,7 +109,7 @@ class GradCam(GradientMethod):
         if self.layer is not None and self.layer not in dict(module.named_modules()):
             names = ", ".join(name for name, _ in module.named_children())
             raise ValueError(f"The model has no layer {self.layer!r}. Its top layers are {names}.")
-        layer = _last_map(exposed, module, size) if self.layer is None else module.get_submodule(self.layer)
+        layer = _last_map(context, module, size) if self.layer is None else module.get_submodule(self.layer)
         tap = nn.Identity()
 
         def through_tap(layer: nn.Module, args: Any, output: Any) -> Tensor:
@@ -116,8 +121,8 @@ class GradCam(GradientMethod):
             return copy
 
         with layer.register_forward_hook(through_tap):
-            method = LayerGradCam(exposed.scores, tap)
+            method = LayerGradCam(context.scores, tap)
             maps = torch.cat(
-                [method.attribute(exposed.image, target, relu_attributions=True) for target in exposed.targets]
+                [method.attribute(context.image, target, relu_attributions=True) for target in context.targets]
             )
         return F.interpolate(maps.float(), size, mode="bilinear" if len(size) == 2 else "trilinear")[:, 0]

@@ -5,7 +5,10 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from gpuxai.core.game import Budgets, Exposed, Features, GradientMethod
+from gpuxai.core.evaluator import GradientContext
+from gpuxai.core.features import Features
+from gpuxai.core.method import Budgets
+from gpuxai.methods.gradient import GradientMethod
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -17,14 +20,14 @@ class IntegratedGradients(GradientMethod):
     def budgets(self, features: Features) -> Budgets:
         return Budgets(least=2, default=50, most=4096)
 
-    def pixels(self, exposed: Exposed, budget: int) -> Tensor:
+    def pixel_values(self, context: GradientContext, budget: int) -> Tensor:
         from captum.attr import IntegratedGradients
 
-        method = IntegratedGradients(lambda batch: exposed.outputs(exposed.scores(batch)))
-        options = {"n_steps": budget, "internal_batch_size": exposed.batch_size}
+        method = IntegratedGradients(lambda batch: context.outputs(context.scores(batch)))
+        options = {"n_steps": budget, "internal_batch_size": context.batch_size}
 
         def attribute(row: int) -> Tensor:
-            paths = (method.attribute(exposed.image, fill[None], row, **options) for fill in exposed.baselines)
-            return exposed.per_pixel(sum(paths, torch.zeros_like(exposed.image)) / len(exposed.baselines))
+            paths = (method.attribute(context.image, fill[None], row, **options) for fill in context.baselines)
+            return context.per_pixel(sum(paths, torch.zeros_like(context.image)) / len(context.baselines))
 
-        return torch.cat([attribute(row) for row in range(len(exposed.targets))])
+        return torch.cat([attribute(row) for row in range(len(context.targets))])

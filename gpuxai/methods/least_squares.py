@@ -3,12 +3,13 @@
 from dataclasses import dataclass
 
 from gpuxai.core.checks import one_of
-from gpuxai.core.game import Bins, Budgets, Features, MaskMethod
+from gpuxai.core.features import Bins, Features
+from gpuxai.core.method import BatchedMethod, Budgets
 from gpuxai.estimation.estimators import ESTIMATORS
 
 
 @dataclass(frozen=True, kw_only=True)
-class LeastSquares(MaskMethod):
+class LeastSquares(BatchedMethod):
     estimator: str = "auto"
 
     stops_early = True
@@ -18,6 +19,6 @@ class LeastSquares(MaskMethod):
         one_of("estimator", self.estimator, ESTIMATORS)
 
     def budgets(self, features: Features) -> Budgets:
-        n = features.n_features
-        most = 1 << (62 if isinstance(features.law, Bins) else n)  # with bins, one mask has many outputs
+        n = features.count
+        most = 1 << (62 if isinstance(features.neighbourhood, Bins) else n)  # with bins, one mask has many outputs
         return Budgets(least=min(most, 2 * n + 2), default=features.default_budget, most=most)

@@ -4,14 +4,16 @@ from dataclasses import dataclass, replace
 
 from torch import Tensor
 
+from gpuxai.core.attribution import Attribution
 from gpuxai.core.checks import number_above, one_of, whole_number
-from gpuxai.core.game import Attribution, Bins, Budgets, Effort, Features, Player
+from gpuxai.core.evaluator import Evaluator
+from gpuxai.core.features import Bins, Features, UniformSizes
+from gpuxai.core.method import Budgets, Needs, SamplingOptions
 from gpuxai.estimation import selection
-from gpuxai.estimation.distributions import BinLaw, CoinLaw, SizeLaw
-from gpuxai.estimation.estimators import Played
+from gpuxai.estimation.distributions import AnyDistribution, BinDistribution, CoinDistribution, UniformSizeDistribution
+from gpuxai.estimation.evaluated import EvaluatedSample
 from gpuxai.estimation.nonlinear import interactions, local_tree
-from gpuxai.estimation.rounds import estimate
-from gpuxai.estimation.sampling import Law
+from gpuxai.estimation.rounds import estimate, estimate_with_samples
 from gpuxai.methods.least_squares import LeastSquares
 
 _SELECTIONS = {"forward": selection.forward, "highest_weights": selection.highest_weights}
@@ -49,25 +51,33 @@ class Lime(LeastSquares):
         one_of("selection", self.selection, ("auto", *_SELECTIONS))
         super().__post_init__()
 
+    def requirements(self) -> Needs:
+        return Needs(table_fill="bins")
+
     def budgets(self, features: Features) -> Budgets:
-        budgets, n_features = super().budgets(features), features.n_features
-        if features.law != "sizes" or n_features < 16:
+        budgets, n_features = super().budgets(features), features.count
+        if not isinstance(features.neighbourhood, UniformSizes) or n_features < 16:
             return budgets
         # Half of a text's masks have almost no weight. Near 2D the rest barely fix the line, or its error bars.
         return budgets._replace(least=5 * n_features // 2)
 
-    def _law(self, features: Features) -> Law | BinLaw:
-        if isinstance(features.law, Bins):
-            return BinLaw(self.kernel_width)
-        return (SizeLaw if features.law == "sizes" else CoinLaw)(self.kernel_width or 0.25)
+    def _law(self, features: Features) -> AnyDistribution:
+        if isinstance(features.neighbourhood, Bins):
+            return BinDistribution(self.kernel_width)
+        return (UniformSizeDistribution if isinstance(features.neighbourhood, UniformSizes) else CoinDistribution)(
+            self.kernel_width or 0.25
+        )
 
-    def attribute(self, player: Player, effort: Effort) -> list[Attribution]:
+    def attribute_many(self, evaluator: Evaluator, options: SamplingOptions) -> list[Attribution]:
         select = None if self.top_k is None else self._select
-        extend = self._extend if self.tree_depth or self.interactions else None
-        return estimate(self._law(player.games[0].features), self.estimator, player, effort, select, extend)
+        distribution = self._law(evaluator.games[0].features)
+        if not self.tree_depth and not self.interactions:
+            return estimate(distribution, self.estimator, evaluator, options, select)
+        estimates = estimate_with_samples(distribution, self.estimator, evaluator, options, select)
+        return [self._extend(evaluated, attribution) for attribution, evaluated in estimates]
 
-    def _extend(self, played: Played, found: Attribution) -> Attribution:
-        sample, targets = played.sample, played.columns[:, : played.n_targets].T
+    def _extend(self, played: EvaluatedSample, found: Attribution) -> Attribution:
+        sample, targets = played.sample, played.outputs.T
         if self.tree_depth:
             found = replace(found, trees=tuple(local_tree(sample, own, self.tree_depth) for own in targets))
         if self.interactions:

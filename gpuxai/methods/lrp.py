@@ -8,7 +8,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, fx, nn
 
-from gpuxai.core.game import Budgets, Exposed, Features, GradientMethod
+from gpuxai.core.evaluator import GradientContext
+from gpuxai.core.features import Features
+from gpuxai.core.method import Budgets, Needs
+from gpuxai.methods.gradient import GradientMethod
 
 _WITH_RULES = (nn.Conv2d, nn.Linear, nn.BatchNorm2d, nn.MaxPool2d, nn.AvgPool2d, nn.AdaptiveAvgPool2d)
 _SUMS = (operator.add, operator.iadd, torch.add)
@@ -89,24 +92,26 @@ class Lrp(GradientMethod):
     """The raw score, passed back through the layers by captum's epsilon rule."""
 
     name = "lrp"
-    needs_raw_scores = True
+
+    def requirements(self) -> Needs:
+        return Needs(reads="gradients", raw_scores=True)
 
     def budgets(self, features: Features) -> Budgets:
         return Budgets(1, 1, 1)
 
-    def pixels(self, exposed: Exposed, budget: int) -> Tensor:
+    def pixel_values(self, context: GradientContext, budget: int) -> Tensor:
         from captum.attr import LRP
 
-        if exposed.module is None or exposed.reduces:
+        if context.module is None or not context.scores_are_the_modules:
             raise _refusal("it must be an nn.Module whose own scores are explained, with no output= function")
-        network = _rewritten(exposed.module)
+        network = _rewritten(context.module)
         with torch.no_grad():  # tracing misses hooks on the model, and results changed in place
-            expected, found = exposed.scores(exposed.image), network(exposed.image.clone())
+            expected, found = context.scores(context.image), network(context.image.clone())
         if not isinstance(found, Tensor) or not torch.allclose(
             found, expected, 1e-2, 1e-3 * float(expected.abs().max())
         ):
             raise _refusal("its traced copy gives other scores")
         relevance = [
-            LRP(network).attribute(exposed.image.clone().requires_grad_(), target) for target in exposed.targets
+            LRP(network).attribute(context.image.clone().requires_grad_(), target) for target in context.targets
         ]
-        return exposed.per_pixel(torch.cat(relevance))
+        return context.per_pixel(torch.cat(relevance))

@@ -6,12 +6,15 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from gpuxai.core.attribution import Attribution
 from gpuxai.core.checks import whole_number
-from gpuxai.core.game import Attribution, Budgets, Effort, Features, GridMethod, Player
+from gpuxai.core.evaluator import Evaluator
+from gpuxai.core.features import Features
+from gpuxai.core.method import BatchedMethod, Budgets, Needs, SamplingOptions
 
 
 @dataclass(frozen=True, kw_only=True)
-class Occlusion(GridMethod):
+class Occlusion(BatchedMethod):
     """Each cell gets the mean fall of the output over the windows that cover it.
 
     Features that form no grid, such as your own segments, are hidden one at a time.
@@ -32,7 +35,14 @@ class Occlusion(GridMethod):
 
     def _axes(self, features: Features) -> list[tuple[int, int]]:
         """Each axis's length and window."""
-        return [(n, min(self.window, n)) for n in features.grid] if features.grid else [(features.n_features, 1)]
+        return (
+            [(n, min(self.window, n)) for n in features.geometry.grid]
+            if features.geometry.grid
+            else [(features.count, 1)]
+        )
+
+    def requirements(self) -> Needs:
+        return Needs(grid_cells=self.cells)
 
     def budgets(self, features: Features) -> Budgets:
         count = 3 + math.prod(length - window + 1 for length, window in self._axes(features))
@@ -46,12 +56,12 @@ class Occlusion(GridMethod):
             hidden = torch.kron(hidden, (offsets >= 0) & (offsets < window))
         return hidden
 
-    def attribute(self, player: Player, effort: Effort) -> list[Attribution]:
-        windows = [self._windows(game.features) for game in player.games]
+    def attribute_many(self, evaluator: Evaluator, options: SamplingOptions) -> list[Attribution]:
+        windows = [self._windows(game.features) for game in evaluator.games]
         # The whole input runs again beside them, so that the shift that fast arithmetic gives every output cancels.
-        played = player.play({i: torch.cat([torch.ones_like(w[:1]), ~w]) for i, w in enumerate(windows)})
+        played = evaluator.values({i: torch.cat([torch.ones_like(w[:1]), ~w]) for i, w in enumerate(windows)})
         results = []
-        for index, (game, hidden) in enumerate(zip(player.games, windows, strict=True)):
+        for index, (game, hidden) in enumerate(zip(evaluator.games, windows, strict=True)):
             falls = played[index][:1] - played[index][1:]
             cover = hidden.sum(0)
             results.append(

@@ -7,7 +7,10 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from gpuxai.core.game import Attribution, Budgets, Effort, Features, Game, MaskMethod, Player
+from gpuxai.core.attribution import Attribution
+from gpuxai.core.evaluator import Evaluator, Game
+from gpuxai.core.features import Features
+from gpuxai.core.method import BatchedMethod, Budgets, Needs, SamplingOptions
 
 
 class _Share(NamedTuple):
@@ -37,7 +40,7 @@ class _Search:
 
     def __init__(self, game: Game, budget: int) -> None:
         self._n = n = game.n_features
-        self._children = dict(enumerate(game.features.hierarchy() or _balanced(n), n))
+        self._children = dict(enumerate(game.features.geometry.hierarchy or _balanced(n), n))
         self._members = [1 << feature for feature in range(n)]
         for left, right in self._children.values():
             self._members.append(self._members[left] | self._members[right])
@@ -120,24 +123,28 @@ class _Search:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Partition(MaskMethod):
+class Partition(BatchedMethod):
     """Owen values: the Shapley values of two halves, then of the halves of each, down a hierarchy of the regions.
 
     It splits where the output changes most, which suits budgets near 100. Values sum to prediction minus base.
     """
 
     name = "partition"
-    sums_to_difference = True
+
+    def requirements(self) -> Needs:
+        return Needs(sums_to_difference=True)
 
     def budgets(self, features: Features) -> Budgets:
-        n = features.n_features
+        n = features.count
         return Budgets(least=min(4, 1 << n), default=max(100, 2 * n), most=1 << n)
 
-    def attribute(self, player: Player, effort: Effort) -> list[Attribution]:
-        searches = [_Search(game, budget) for game, budget in zip(player.games, effort.budgets, strict=True)]
+    def attribute_many(self, evaluator: Evaluator, options: SamplingOptions) -> list[Attribution]:
+        searches = [_Search(game, budget) for game, budget in zip(evaluator.games, options.budgets, strict=True)]
         active = dict(enumerate(searches))
         while wanted := {index: sets for index, search in active.items() if (sets := search.split()) is not None}:
             active = {index: searches[index] for index in wanted}
-            for index, outputs in player.play({i: searches[i].as_masks(sets) for i, sets in wanted.items()}).items():
+            for index, outputs in evaluator.values(
+                {i: searches[i].as_masks(sets) for i, sets in wanted.items()}
+            ).items():
                 searches[index].outputs.update(zip(wanted[index], outputs.cpu().numpy(), strict=True))
-        return [search.result(game) for search, game in zip(searches, player.games, strict=True)]
+        return [search.result(game) for search, game in zip(searches, evaluator.games, strict=True)]

@@ -6,14 +6,17 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from gpuxai.core.attribution import Attribution
 from gpuxai.core.checks import number_above, whole_number
-from gpuxai.core.game import Attribution, Budgets, Effort, Features, Game, GridMethod, Player
+from gpuxai.core.evaluator import Evaluator, Game
+from gpuxai.core.features import Features
+from gpuxai.core.method import BatchedMethod, Budgets, Needs, SamplingOptions
 
 _BLOCK_ROWS = 4096
 
 
 @dataclass(frozen=True, kw_only=True)
-class Rise(GridMethod):
+class Rise(BatchedMethod):
     """Each cell gets the mean output when it is kept, less the mean output, which is `base`.
 
     Masks are coarse blocks of cells, shifted at random. Features that form no grid are kept independently.
@@ -38,12 +41,15 @@ class Rise(GridMethod):
         if self.keep >= 1:
             raise ValueError(f"keep must be a chance below 1, not {self.keep}.")
 
+    def requirements(self) -> Needs:
+        return Needs(grid_cells=self.cells)
+
     def budgets(self, features: Features) -> Budgets:
         return Budgets(least=32, default=2000, most=1 << 62)
 
     def _masks(self, features: Features, count: int, seed: int) -> Tensor:
-        rng, grid = np.random.default_rng(seed), features.grid or (features.n_features,)
-        block = max(1, round(max(grid) / self.blocks)) if features.grid else 1
+        rng, grid = np.random.default_rng(seed), features.geometry.grid or (features.count,)
+        block = max(1, round(max(grid) / self.blocks)) if features.geometry.grid else 1
         masks = rng.random((count, *(length // block + 2 for length in grid)), np.float32) < self.keep
         for axis, length in enumerate(grid, 1):
             blocks = (np.arange(length) + rng.integers(block, size=(count, 1))) // block
@@ -51,12 +57,12 @@ class Rise(GridMethod):
             masks = np.take_along_axis(masks, np.expand_dims(blocks, others), axis)
         return torch.from_numpy(masks.reshape(count, -1))
 
-    def attribute(self, player: Player, effort: Effort) -> list[Attribution]:
-        games = player.games
+    def attribute_many(self, evaluator: Evaluator, options: SamplingOptions) -> list[Attribution]:
+        games = evaluator.games
         masks = [
-            self._masks(g.features, budget - 2, effort.seed) for g, budget in zip(games, effort.budgets, strict=True)
+            self._masks(g.features, budget - 2, options.seed) for g, budget in zip(games, options.budgets, strict=True)
         ]
-        played = player.play(dict(enumerate(masks)))
+        played = evaluator.values(dict(enumerate(masks)))
         return [_reduce(game, masks[index], played[index]) for index, game in enumerate(games)]
 
 
@@ -75,7 +81,7 @@ def _reduce(game: Game, masks: Tensor, outputs: Tensor) -> Attribution:
     variance = within.clamp_min(0) * (hidden / len(masks)) ** 2 + values**2 * kept / (hidden * len(masks))
     return Attribution(
         values=values,
-        stderr=(variance + game.precision_error**2 * values.square().mean(1, keepdim=True)).sqrt(),
+        stderr=(variance + game.precision_variance(values)).sqrt(),
         base=outputs.mean(0).cpu(),
         constant=(~shifted.any(0) & (game.ends[0] == game.ends[1])).cpu(),
         estimator="sampling",

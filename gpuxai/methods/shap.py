@@ -2,8 +2,10 @@
 
 from dataclasses import dataclass
 
-from gpuxai.core.game import Attribution, Effort, Player
-from gpuxai.estimation.distributions import ShapleyLaw
+from gpuxai.core.attribution import Attribution
+from gpuxai.core.evaluator import Evaluator
+from gpuxai.core.method import Needs, SamplingOptions
+from gpuxai.estimation.distributions import ShapleyDistribution
 from gpuxai.estimation.rounds import estimate
 from gpuxai.methods.least_squares import LeastSquares
 
@@ -17,7 +19,9 @@ class Shap(LeastSquares):
     """
 
     name = "shap"
-    sums_to_difference = True
 
-    def attribute(self, player: Player, effort: Effort) -> list[Attribution]:
-        return estimate(ShapleyLaw(), self.estimator, player, effort)
+    def requirements(self) -> Needs:
+        return Needs(sums_to_difference=True)
+
+    def attribute_many(self, evaluator: Evaluator, options: SamplingOptions) -> list[Attribution]:
+        return estimate(ShapleyDistribution(), self.estimator, evaluator, options)

@@ -6,12 +6,15 @@ from typing import Any, cast
 
 from torch import Tensor
 
+from gpuxai.core.attribution import Attribution
 from gpuxai.core.checks import number_above, one_of
-from gpuxai.core.game import Attribution, Budgets, Effort, Features, Player
-from gpuxai.estimation.distributions import TiltedLaw
+from gpuxai.core.evaluator import Evaluator
+from gpuxai.core.features import Features
+from gpuxai.core.method import Budgets, SamplingOptions
+from gpuxai.estimation.distributions import CustomKernelDistribution
 from gpuxai.estimation.penalties import lasso
 from gpuxai.estimation.rounds import estimate
-from gpuxai.maskers.tensors import TensorsMasker
+from gpuxai.maskers.tensors import InputDistances
 from gpuxai.methods.least_squares import LeastSquares
 
 
@@ -33,18 +36,18 @@ class InputLime(LeastSquares):
     def of(interpretable_model: Any, similarity_func: Any) -> "InputLime":
         return InputLime(alpha=_alpha(interpretable_model), **_kernel_options(similarity_func))
 
-    def attribute(self, player: Player, effort: Effort) -> list[Attribution]:
-        law = TiltedLaw(kernel=self._kernel)
+    def attribute_many(self, evaluator: Evaluator, options: SamplingOptions) -> list[Attribution]:
+        distribution = CustomKernelDistribution(kernel=self._kernel)
 
         def shrink(features: Features, values: Tensor, variance: Tensor) -> tuple[Tensor, Tensor]:
-            return lasso(law, features, values, self.alpha), variance
+            return lasso(distribution, features, values, self.alpha), variance
 
-        return estimate(law, self.estimator, player, effort, shrink if self.alpha else None)
+        return estimate(distribution, self.estimator, evaluator, options, shrink if self.alpha else None)
 
     def _kernel(self, features: Features, masks: Tensor) -> Tensor:
-        distances = cast(TensorsMasker, features).distances(masks, self.distance_mode)
+        distances = cast(InputDistances, features.neighbourhood).distances(masks, self.distance_mode)
         weights = (-0.5 * (distances / self.kernel_width).square()).exp()
-        heaviest = weights.topk(features.n_features + 1).values  # a line needs so many
+        heaviest = weights.topk(features.count + 1).values  # a line needs so many
         if heaviest[-1] <= 1e-10 * heaviest[1]:
             raise ValueError(
                 f"At kernel_width={self.kernel_width:g} too few masks have any weight to fit a line. "

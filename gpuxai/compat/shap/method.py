@@ -1,106 +1,138 @@
 """Shapley values with shap's options: its count of samples, its link, and its cut to a few features."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
-import torch
 from torch import Tensor
 
-from gpuxai.core.game import Attribution, Budgets, Effort, Features, Game, Player
+from gpuxai.core.attribution import Attribution
+from gpuxai.core.evaluator import Evaluator, OutputName, Outputs
+from gpuxai.core.features import Features
+from gpuxai.core.method import Budgets, SamplingOptions
 from gpuxai.engine.cost import budget_within
-from gpuxai.engine.outputs import Readout, Rivalry
-from gpuxai.estimation.distributions import ShapleyLaw
-from gpuxai.estimation.estimators import wants_surrogate
+from gpuxai.engine.top_logits import TopLogits
+from gpuxai.estimation.distributions import ShapleyDistribution
+from gpuxai.estimation.estimators import attribute_samples, wants_surrogate
+from gpuxai.estimation.evaluated import EvaluatedSample
 from gpuxai.estimation.penalties import least_angle
-from gpuxai.estimation.rounds import estimate
+from gpuxai.estimation.rounds import Estimate, estimate, estimate_with_samples
 from gpuxai.methods import Shap
+from gpuxai.models.scores import are_class_probabilities
 
+_N_ENDS = 2  # a budget counts the masks with all kept and with none kept, and shap's nsamples does not
 _LEAST_PROBABILITY = 1e-15  # where shap clips
+_PROBABILITY_ROUNDING = 1e-6  # how far a probability may lie outside 0 to 1
 _MOST_REFINED = 5  # shap explains all of a model's outputs, and the surrogate's cost grows with each
 
 
 @dataclass(frozen=True, kw_only=True)
 class KernelShap(Shap):
+    """What `shap.KernelExplainer` computes, for every output of the model.
+
+    Args:
+        nsamples: the masks beside the two ends, or None to choose.
+        logit: explain the log-odds of the mean probability over the background.
+        top_k: keep this many features for each output, as shap's l1_reg="num_features(k)" does.
+    """
+
     nsamples: int | None
     logit: bool
     top_k: int | None
 
     def budgets(self, features: Features) -> Budgets:
-        least, own, most = super().budgets(features)
-        if self.nsamples is not None:
-            if self.nsamples + 2 < least:
-                raise ValueError(
-                    f"nsamples={self.nsamples} is too small for {features.n_features} features: "
-                    f"the least is {least - 2}. Raise it, or leave it out."
-                )
-            rows = self.nsamples + 2
-            return Budgets(
-                least, rows if features.n_backgrounds > 1 else budget_within(rows, features.n_features), most
-            )
-        # Fewer masks than shap's suffice only where each background row has its own, and shap is not exact.
-        theirs = 2 * features.n_features + 2050
-        folded = not self.logit and features.n_backgrounds > 1 and theirs < most
-        return Budgets(least, own if folded else theirs, most)
+        budgets = super().budgets(features)
+        has_backgrounds = features.backgrounds.count > 1
+        if self.nsamples is None:
+            shaps_budget = 2 * features.count + 2048 + _N_ENDS  # its nsamples="auto"
+            shap_is_exact = shaps_budget >= budgets.most
+            # Fewer masks than shap's suffice only where each background row has masks of its own.
+            if has_backgrounds and not self.logit and not shap_is_exact:
+                return budgets
+            return budgets._replace(default=shaps_budget)
 
-    def attribute(self, player: Player, effort: Effort) -> list[Attribution]:
-        played = _Linked(player, log_odds if self.logit else lambda outputs: outputs)
-        # Selecting everything keeps the backgrounds together, as the log-odds of their mean needs.
-        found = estimate(ShapleyLaw(), "regression", played, effort, (lambda _, v, s: (v, s)) if self.logit else None)
-        for index, (game, budget) in enumerate(zip(player.games, effort.budgets, strict=True)):
-            if wants_surrogate(self.estimator, game, budget):
-                replay = _Replay(game, played.link, played.last[index])
-                (refined,) = super().attribute(replay, replace(effort, budgets=[budget]))
-                values = found[index].values.index_copy(0, replay.leading.cpu(), refined.values)
-                found[index] = replace(found[index], values=values, stderr=None, estimator=refined.estimator)
+        n_masks = self.nsamples + _N_ENDS
+        if n_masks < budgets.least:
+            raise ValueError(
+                f"nsamples={self.nsamples} is too small for {features.count} features: "
+                f"the least is {budgets.least - _N_ENDS}. Raise it, or leave it out."
+            )
+        if has_backgrounds:
+            return budgets._replace(default=n_masks)
+        return budgets._replace(default=budget_within(n_masks, features.count))
+
+    def attribute_many(self, evaluator: Evaluator, options: SamplingOptions) -> list[Attribution]:
+        attributions = self._attribute_all_features(evaluator, options)
         if self.top_k is None:
-            return found
-        return [replace(one, values=least_angle(one.values, self.top_k), stderr=None) for one in found]
+            return attributions
+        return [
+            replace(attribution, values=least_angle(attribution.values, self.top_k), stderr=None)
+            for attribution in attributions
+        ]
+
+    def _attribute_all_features(self, evaluator: Evaluator, options: SamplingOptions) -> list[Attribution]:
+        """Plain regression for every output, and then the surrogate, if it is wanted, for the greatest few."""
+        games = evaluator.games
+        use_surrogate = [
+            wants_surrogate(self.estimator, game, budget) for game, budget in zip(games, options.budgets, strict=True)
+        ]
+        if not self.logit and not any(use_surrogate):
+            return estimate(ShapleyDistribution(), "regression", evaluator, options)
+
+        # This keeps a game's backgrounds together, as the log-odds of their mean needs.
+        linked = _LogOddsEvaluator(evaluator) if self.logit else evaluator
+        estimates = estimate_with_samples(ShapleyDistribution(), "regression", linked, options)
+        attributions = []
+        for game, plain, refine in zip(games, estimates, use_surrogate, strict=True):
+            if refine:
+                greatest = game.ends[0].argsort(descending=True, stable=True)[:_MOST_REFINED]
+                attributions.append(self._refine_outputs(plain, greatest))
+            else:
+                attributions.append(plain.attribution)
+        return attributions
+
+    def _refine_outputs(self, plain: Estimate, columns: Tensor) -> Attribution:
+        """Replace the values of these outputs by the surrogate's, which is fitted to the calls already made."""
+        game = plain.evaluated.game
+        outputs = plain.evaluated.outputs  # [M, C]
+        targets = tuple(columns.tolist())
+
+        logits = outputs[:, :0]
+        sampled_outputs = outputs[_N_ENDS:].cpu()
+        if not self.logit and are_class_probabilities(sampled_outputs):
+            top_logits = TopLogits.choose(sampled_outputs, targets, from_probabilities=True, device=outputs.device)
+            logits = top_logits(outputs)
+
+        narrowed = EvaluatedSample(
+            game=replace(game, targets=targets, ends=game.ends[:, columns], spread=game.spread[columns]),
+            sample=plain.evaluated.sample,
+            outputs=outputs[:, columns],
+            logits=logits,
+        )
+        (refined,) = attribute_samples(ShapleyDistribution(), self.estimator, [narrowed])
+        values = plain.attribution.values.index_copy(0, columns.cpu(), refined.values)
+        return replace(plain.attribution, values=values, stderr=None, estimator=refined.estimator)
 
 
 def log_odds(outputs: Tensor) -> Tensor:
-    if ((outputs < -1e-6) | (outputs > 1 + 1e-6)).any():
+    """shap's link="logit"."""
+    if ((outputs < -_PROBABILITY_ROUNDING) | (outputs > 1 + _PROBABILITY_ROUNDING)).any():
         raise ValueError("link='logit' needs probabilities, and the model's outputs leave 0 to 1. Use 'identity'.")
     return outputs.logit(_LEAST_PROBABILITY)
 
 
-class _View:
-    """A game with other outputs."""
+class _LogOddsEvaluator(Evaluator):
+    """Gives the log-odds of another evaluator's values, and no other output."""
 
-    def __init__(self, game: Game, ends: Tensor, end_logits: Tensor | None = None) -> None:
-        self.n_features, self.features, self.neighbours = game.n_features, game.features, game.neighbours
-        self.spread, self.precision_error, self.cheap = game.spread, game.precision_error, game.cheap
-        self.ends, self.end_logits = ends, ends[:, :0] if end_logits is None else end_logits
-        self.logit_places = [0 if end_logits is None else place for place in range(ends.shape[1])]
+    def __init__(self, evaluator: Evaluator) -> None:
+        self._evaluator = evaluator
+        self.games = [replace(game, ends=log_odds(game.ends)) for game in evaluator.games]
 
-
-class _Linked:
-    """Applies a link, and keeps the outputs of the last play as they were before it."""
-
-    def __init__(self, player: Player, link: Callable[[Tensor], Tensor]) -> None:
-        self._player, self.link = player, link
-        self.games: Sequence[Game] = [_View(game, link(game.ends)) for game in player.games]
-        self.last: dict[int, Tensor] = {}
-
-    def play(
-        self, masks: dict[int, Tensor], logits: bool = False, backgrounds: Mapping[int, Tensor] | None = None
-    ) -> dict[int, Tensor]:
-        self.last = self._player.play(masks, False, backgrounds)
-        return {index: self.link(outputs) for index, outputs in self.last.items()}
-
-
-class _Replay:
-    """One game's greatest outputs, on masks already played: one law, seed and budget draw the same ones again."""
-
-    def __init__(self, game: Game, link: Callable[[Tensor], Tensor], outputs: Tensor) -> None:
-        self.leading = game.ends[0].argsort(descending=True, stable=True)[:_MOST_REFINED]
-        self._outputs = link(outputs[:, self.leading])
-        end_logits, ends = None, link(game.ends[:, self.leading])
-        rivalry = Rivalry.choose(Readout("raw", self.leading, False), self.leading.tolist(), outputs.cpu())
-        if rivalry is not None and link is not log_odds:
-            end_logits, self._outputs = rivalry(game.ends), torch.cat([self._outputs, rivalry(outputs)], 1)
-        self.games: Sequence[Game] = [_View(game, ends, end_logits)]
-
-    def play(
-        self, masks: dict[int, Tensor], logits: bool = False, backgrounds: Mapping[int, Tensor] | None = None
-    ) -> dict[int, Tensor]:
-        return {0: self._outputs}
+    def evaluate(
+        self,
+        masks: Mapping[int, Tensor],
+        *,
+        outputs: Sequence[OutputName] = ("values",),
+        backgrounds: Mapping[int, Tensor] | None = None,
+    ) -> dict[int, Outputs]:
+        probabilities = self._evaluator.values(masks, backgrounds)
+        return {index: {"values": log_odds(values)} for index, values in probabilities.items()}

@@ -1,0 +1,272 @@
+"""Giving each background row, or each group of them, masks of its own.
+
+A table's game is a mean of games, one for each background row, so its values are the mean of theirs. If every row were
+shown the same masks, they would all repeat one sampling error. Instead each group of rows reads the columns of one
+shared sample in its own random order. The groups' errors are then independent and average out, while one factorisation
+still serves them all: to the regression, K groups of T targets are one game with K·T targets.
+
+A group is a single row unless that would keep too many outputs. F is the number of background rows that are used.
+"""
+
+import functools
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from gpuxai.core.attribution import Attribution
+from gpuxai.core.evaluator import Evaluator, Game, OutputName, Outputs
+from gpuxai.core.features import Backgrounds, Features
+from gpuxai.core.method import SamplingOptions
+from gpuxai.estimation.regression import TINY
+
+_LEAST_BACKGROUNDS = 1000  # up to this many rows, all are used
+_BACKGROUNDS_PER_MASK_PER_FEATURE = 250  # of more rows, this times budget / D are drawn
+_MOST_OUTPUTS = 1 << 20  # kept for one game; past it, rows share groups
+_LEAST_GROUPS = 32  # however many outputs that keeps
+_BLOCK_ELEMENTS = 1 << 22  # of reordered masks at a time
+_GROUPS_PER_COVARIATE = 8  # with fewer, the background's covariates are not used as control variates
+_RANK_TOLERANCE = 1e-6  # control variates that are this nearly dependent count as one
+_GROUPING_STREAM = 2  # streams 0 and 1 of a seed draw masks
+
+
+@dataclass(frozen=True, eq=False)
+class _Grouping:
+    """The background rows that are used, the group of each, and each group's order of the features."""
+
+    backgrounds: Tensor  # [F] indices; the i-th is in group i mod K
+    weights: Tensor  # [F], summing to 1
+    orders: Tensor  # [K, D]: the column of the shared sample that each feature reads
+    # The finite-population correction: 0 if every row is used, and 1 if they are drawn with replacement.
+    unsampled: float
+
+    @staticmethod
+    def of(features: Features, budget: int, n_targets: int, seed: int) -> "_Grouping":
+        rng = np.random.default_rng([seed, _GROUPING_STREAM])
+        n_all = features.backgrounds.count
+        all_weights = features.backgrounds.weights
+        n_used = min(n_all, max(_LEAST_BACKGROUNDS, _BACKGROUNDS_PER_MASK_PER_FEATURE * budget // features.count))
+        weights = torch.full((n_used,), 1 / n_used, dtype=torch.float64)
+        if n_used == n_all:
+            backgrounds = torch.arange(n_all)
+            unsampled = 0.0
+            if all_weights is not None:
+                weights = all_weights
+        elif all_weights is None:
+            backgrounds = torch.from_numpy(rng.choice(n_all, n_used, replace=False))
+            unsampled = 1 - n_used / n_all
+        else:  # rows that are drawn by their weights then count equally
+            backgrounds = torch.from_numpy(rng.choice(n_all, n_used, replace=True, p=all_weights.numpy()))
+            unsampled = 1.0
+
+        n_groups = min(n_used, max(_LEAST_GROUPS, _MOST_OUTPUTS // (budget * n_targets)))
+        orders = torch.from_numpy(rng.random((n_groups, features.count)).argsort(1))
+        return _Grouping(backgrounds, weights, orders, unsampled)
+
+    @property
+    def n_groups(self) -> int:
+        return len(self.orders)
+
+    @functools.cached_property
+    def groups(self) -> Tensor:
+        """The group of each row, `[F]`."""
+        return torch.arange(len(self.backgrounds)) % self.n_groups
+
+    @functools.cached_property
+    def group_weights(self) -> Tensor:
+        """`[K]`, summing to 1."""
+        return self.weights.new_zeros(self.n_groups).index_add_(0, self.groups, self.weights)
+
+    @functools.cached_property
+    def weights_in_group(self) -> Tensor:
+        """`[F]`, summing to 1 in each group."""
+        return self.weights / self.group_weights[self.groups]
+
+    def by_feature(self, columns: Tensor) -> Tensor:
+        """From `[K * T, D]` in the order of the sample's columns to `[K, T, D]` in that of the features."""
+        return columns.view(self.n_groups, -1, columns.shape[1]).take_along_dim(self.orders[:, None], 2)
+
+
+class _SharedRequest(NamedTuple):
+    """Games that ask for the same masks under the same grouping, so that those are reordered only once."""
+
+    grouping: _Grouping
+    masks: Tensor
+    indices: list[int]
+
+
+def group_backgrounds(evaluator: Evaluator, options: SamplingOptions) -> Evaluator:
+    """An evaluator that splits games by background where they gain by it, or the same one if none does."""
+    groupings: dict[int, _Grouping] = {}
+    by_shape: dict[tuple[int, int, int], _Grouping] = {}  # the games of one evaluator share their backgrounds
+    for index, (game, budget) in enumerate(zip(evaluator.games, options.budgets, strict=True)):
+        features = game.features
+        is_sampled = budget < 1 << game.n_features
+        if features.cheap and features.backgrounds.count > 1 and is_sampled:
+            shape = (budget, game.n_features, game.n_targets)
+            if shape not in by_shape:
+                by_shape[shape] = _Grouping.of(features, budget, game.n_targets, options.seed)
+            groupings[index] = by_shape[shape]
+    if not groupings:
+        return evaluator
+    return BackgroundGroups(evaluator, groupings)
+
+
+class BackgroundGroups(Evaluator):
+    """Shows each game that has a grouping as one with K·T targets, group after group. Other games pass through."""
+
+    def __init__(self, evaluator: Evaluator, groupings: Mapping[int, _Grouping]) -> None:
+        self._whole = evaluator
+        self._groupings = groupings
+        games = list(evaluator.games)
+        # With all kept no background shows, but with none kept each group has an output of its own.
+        none_kept = {index: torch.zeros((1, games[index].n_features), dtype=torch.bool) for index in groupings}
+        for index, group_bases in self._values_by_group(none_kept).items():
+            games[index] = _side_by_side(games[index], groupings[index].n_groups, group_bases[0])
+        self.games = games
+
+    def evaluate(
+        self,
+        masks: Mapping[int, Tensor],
+        *,
+        outputs: Sequence[OutputName] = ("values",),
+        backgrounds: Mapping[int, Tensor] | None = None,
+    ) -> dict[int, Outputs]:
+        whole_masks = {index: rows for index, rows in masks.items() if index not in self._groupings}
+        grouped_masks = {index: rows for index, rows in masks.items() if index in self._groupings}
+        evaluated: dict[int, Outputs] = {}
+        if whole_masks:
+            evaluated.update(self._whole.evaluate(whole_masks, outputs=outputs, backgrounds=backgrounds))
+        for index, values in self._values_by_group(grouped_masks).items():
+            evaluated[index] = {"values": values, "logits": values[:, :0]}
+        return evaluated
+
+    def end_logits(self, index: int) -> Tensor:
+        if index in self._groupings:
+            return super().end_logits(index)
+        return self._whole.end_logits(index)
+
+    def merge(self, index: int, attribution: Attribution, outputs: Tensor) -> Attribution:
+        """The whole game's attribution, from that of its groups and their outputs `[M, K * T]`."""
+        if index not in self._groupings:
+            return attribution
+        assert attribution.stderr is not None
+        assert attribution.fidelity is not None
+        grouping = self._groupings[index]
+        game = self._whole.games[index]
+        n_groups = grouping.n_groups
+        weights = grouping.group_weights
+
+        group_values = grouping.by_feature(attribution.values)  # [K, T, D]
+        values = torch.tensordot(weights, group_values, 1)
+        variance = torch.tensordot(weights.square(), grouping.by_feature(attribution.stderr).square(), 1)
+        base = weights @ attribution.base.view(n_groups, -1)
+        if grouping.unsampled:
+            base_gaps = self.games[index].ends[1].cpu().view(n_groups, -1) - game.ends[1].cpu()  # [K, T]
+            controls = _control_variates(grouping, game.features.backgrounds, base_gaps)
+            values, variance_between_groups = _controlled_mean(group_values, controls)
+            variance = variance.lerp(variance_between_groups, grouping.unsampled)
+            base = base - weights @ base_gaps
+
+        # Each group's R² counts by the variance that it had to explain.
+        spread = weights[:, None] * outputs.var(0).cpu().view(n_groups, -1)  # [K, T]
+        explained = spread * attribution.fidelity.view(n_groups, -1)
+        return replace(
+            attribution,
+            values=values,
+            stderr=(variance + game.precision_variance(values)).sqrt(),
+            base=base,
+            fidelity=explained.sum(0) / spread.sum(0).clamp_min(TINY),
+            constant=attribution.constant.view(n_groups, -1).all(0),
+        )
+
+    def _values_by_group(self, masks: Mapping[int, Tensor]) -> dict[int, Tensor]:
+        """From each grouped game's masks `[M, D]` to its outputs `[M, K * T]`."""
+        requests: list[_SharedRequest] = []
+        for index, rows in masks.items():
+            grouping = self._groupings[index]
+            for request in requests:
+                if request.grouping is grouping and torch.equal(request.masks, rows):
+                    request.indices.append(index)
+                    break
+            else:
+                requests.append(_SharedRequest(grouping, rows, [index]))
+
+        values: dict[int, Tensor] = {}
+        for request in requests:
+            values.update(self._evaluate_request(request))
+        return values
+
+    def _evaluate_request(self, request: _SharedRequest) -> dict[int, Tensor]:
+        grouping, masks, indices = request
+        ends = self._whole.games[indices[0]].ends
+        n_masks = len(masks)
+        n_targets = ends.shape[1]
+        if not n_masks:
+            return {index: ends.new_zeros((0, grouping.n_groups * n_targets)) for index in indices}
+
+        means = {index: ends.new_zeros((grouping.n_groups, n_masks, n_targets)) for index in indices}
+        step = max(1, _BLOCK_ELEMENTS // masks.numel())
+        for start in range(0, len(grouping.backgrounds), step):
+            block = slice(start, start + step)  # of B background rows
+            groups = grouping.groups[block]
+            reordered = torch.from_numpy(masks.numpy()[:, grouping.orders[groups].numpy()])  # [M, B, D]
+            reordered = reordered.transpose(0, 1).flatten(0, 1).contiguous()  # [B * M, D]
+            backgrounds = grouping.backgrounds[block].repeat_interleave(n_masks)
+            evaluated = self._whole.values(dict.fromkeys(indices, reordered), dict.fromkeys(indices, backgrounds))
+
+            groups = groups.to(ends.device)
+            weights = grouping.weights_in_group[block, None, None].to(ends.device)
+            for index, outputs in evaluated.items():
+                means[index].index_add_(0, groups, outputs.view(len(groups), n_masks, -1) * weights)
+        return {index: outputs.transpose(0, 1).flatten(1) for index, outputs in means.items()}
+
+
+def _side_by_side(game: Game, n_groups: int, group_bases: Tensor) -> Game:
+    """The game whose targets are those of K groups, given their outputs with none kept, `[K * T]`."""
+    return replace(
+        game,
+        targets=game.targets * n_groups,
+        ends=torch.stack([game.ends[0].repeat(n_groups), group_bases]),
+        spread=game.spread.repeat(n_groups),
+        cheap=True,
+        precision_error=0.0,  # this error does not average out over groups, so `merge` adds it once
+    )
+
+
+def _control_variates(grouping: _Grouping, backgrounds: Backgrounds, base_gaps: Tensor) -> Tensor:
+    """Numbers for each group, `[K, P]`, whose mean over all background rows is known to be zero.
+
+    `base_gaps` `[K, T]` is each group's output with none kept, less the mean over all rows. Correcting for it restores
+    the sum of SHAP's values. Correcting for the means of the table's columns makes a linear model exact.
+    """
+    if backgrounds.covariates is None:
+        return base_gaps
+    by_row = backgrounds.covariates(grouping.backgrounds) * grouping.weights_in_group[:, None]
+    n_covariates = by_row.shape[1]
+    if _GROUPS_PER_COVARIATE * n_covariates >= grouping.n_groups:
+        return base_gaps
+    by_group = by_row.new_zeros(grouping.n_groups, n_covariates).index_add_(0, grouping.groups, by_row)
+    return torch.cat([base_gaps, by_group], 1)
+
+
+def _controlled_mean(group_values: Tensor, controls: Tensor) -> tuple[Tensor, Tensor]:
+    """The mean `[T, D]` of a sample of groups' values `[K, T, D]` and its variance, by control variates `[K, P]`.
+
+    The values are regressed on the controls, and the fit is read where the controls have their true mean, zero.
+    """
+    n_groups, n_controls = controls.shape
+    controls = controls / controls.square().mean(0).sqrt().clamp_min(TINY)
+    centred = controls - controls.mean(0)
+    pseudoinverse = torch.linalg.pinv(centred, rtol=_RANK_TOLERANCE)  # [P, K]
+    influence = 1 / n_groups - controls.mean(0) @ pseudoinverse  # [K]: each group's weight in the corrected mean
+
+    flat = group_values.flatten(1)
+    residuals = flat - flat.mean(0) - centred @ (pseudoinverse @ flat)
+    degrees_of_freedom = max(1, n_groups - n_controls - 1)
+    variance = influence.square() @ residuals.square() * n_groups / degrees_of_freedom
+    mean = influence @ flat
+    return mean.view_as(group_values[0]), variance.view_as(group_values[0])
