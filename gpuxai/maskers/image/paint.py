@@ -1,94 +1,125 @@
 """Hiding the regions of one image or volume by painting over them."""
 
+import dataclasses
 import functools
-from collections.abc import Callable, Hashable
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
 import torch
 from torch import Tensor
 
-from gpuxai.core.game import Format, Masker, Rows
-from gpuxai.maskers.image import regions
-from gpuxai.maskers.image.layout import from_planes
-from gpuxai_kernels import make_renderer
+from gpuxai.core.features import Backgrounds, Features, usual_budget
+from gpuxai.core.masker import Description, DeviceMasker, Format, Rows
+from gpuxai.core.model import ModelAdapter
+from gpuxai.maskers.image.layout import ChannelPosition, from_planes
+from gpuxai.maskers.image.regions import RegionGeometry
+from gpuxai.maskers.image.selector import PixelSelector
+
+# Where to put the channels, in order of preference, for an input that has them at each position. A convolution would
+# take a batch [B, H, W] for one image of B channels and raise no error, so a grey image is given a channel axis first.
+_POSITIONS_TO_TRY: dict[ChannelPosition, tuple[ChannelPosition, ...]] = {
+    "first": ("first",),
+    "last": ("last", "first"),
+    "none": ("first", "none"),
+}
 
 
-@dataclass(frozen=True)
-class ImageMasker(Masker):
-    planes: Tensor  # [C, H, W], the model's input
+@dataclass(frozen=True, kw_only=True, eq=False, repr=False)
+class ImageMasker(DeviceMasker):
+    """One image, whose hidden regions show a fill. Its tensors are on the CPU until a renderer copies them."""
+
+    planes: Tensor  # [C, H, W]: the model's input
     fill: Tensor  # broadcasts to the planes
-    segments: Tensor  # [H, W], each pixel's feature
-    n_regions: int
-    axes: str  # where the model wants the channels: "first", "last" or "none"
-    home: torch.device
-    cells: tuple[int, ...] | None = None  # the grid that the regions form, if they do
+    segments: Tensor  # [H, W]: each pixel's region, from 0
+    region_ids: Sequence[int]  # what each region is called
+    grid: tuple[int, ...] | None = None  # the grid that the regions form, if they do
+    channel_position: ChannelPosition = "first"  # in the batches that it renders
+    input_device: torch.device = field(default_factory=lambda: torch.device("cpu"))
+    # The rest is only passed on to the explanation.
+    picture: Tensor | None = None  # [H, W, 3] uint8
+    masking: dict[str, Any] = field(default_factory=dict)
 
     @property
-    def n_features(self) -> int:
-        return self.n_regions
+    def n_regions(self) -> int:
+        return len(self.region_ids)
 
-    @property
-    def grid(self) -> tuple[int, ...] | None:
-        return self.cells
+    @functools.cached_property
+    def features(self) -> Features:
+        count = self.n_regions + len(self._property_names)
+        return Features(
+            count=count,
+            default_budget=usual_budget(count),
+            geometry=RegionGeometry(self.planes, self.segments, count, self.grid),
+            backgrounds=Backgrounds(self._n_backgrounds),
+        )
 
     @property
     def shape(self) -> tuple[int, ...]:
-        return tuple(from_planes(self.planes, self.axes).shape)
+        return tuple(from_planes(self.planes, self.channel_position).shape)
 
     @property
     def device(self) -> torch.device:
-        return self.home
+        return self.input_device
 
     @property
-    def kind(self) -> Hashable:
-        return self.planes.shape, self.planes.dtype, self.axes, self.home
+    def batch_key(self) -> object:
+        return self.planes.shape, self.planes.dtype, self.channel_position, self.input_device
 
     @property
     def channel_axis(self) -> int | None:
-        """Of a batch."""
-        return {"first": 1, "last": -1}.get(self.axes)
+        return {"first": 1, "last": -1, "none": None}[self.channel_position]
 
-    def neighbours(self) -> Tensor:
-        return regions.neighbours(self.segments, self.n_features)
+    def describe(self) -> Description:
+        names = (*map(str, self.region_ids), *self._property_names)
+        return Description(feature_names=names, masking=self.masking, input=self.picture, segments=self.segments)
 
-    def hierarchy(self) -> list[tuple[int, int]]:
-        return regions.hierarchy(self.planes, self.segments, self.n_features)
+    def forms(self, model: ModelAdapter) -> Sequence[Self]:
+        forms = [self._with_channels(position) for position in _POSITIONS_TO_TRY[self.channel_position]]
+        # float64 is NumPy's default, but few models take it. A model that shows its dtype is simply given that.
+        if self.planes.dtype == torch.float64 and model.dtype is None:
+            planes = self.planes.float()
+            forms += [replace(form, planes=planes) for form in forms]
+        return forms
 
     def regrouped(self, segments: Tensor, n_regions: int) -> Self:
         """The same image and fill, with other regions."""
-        return replace(self, segments=segments, n_regions=n_regions, cells=None)
+        return replace(self, segments=segments, region_ids=range(n_regions), grid=None)
 
     def renderer(self, format: Format) -> Callable[[Rows], Any]:
-        render = self._select(self._placed(self.planes, format), self._placed(self.fill, format), format)
-        return lambda rows: from_planes(render(rows.masks), self.axes, 1)
+        select = self._select(self._convert(self.planes, format), self._convert(self.fill, format), format)
+        return lambda rows: from_planes(select(rows.masks), self.channel_position, channel_axis=1)
 
-    def _placed(self, values: Tensor, format: Format) -> Tensor:
-        dtype = format.dtype or self.planes.dtype
-        return (
-            (values.round() if values.is_floating_point() and not dtype.is_floating_point else values)
-            .to(format.device)
-            .to(dtype)
-        )
+    def __getstate__(self) -> dict[str, Any]:
+        """A worker process sends only the fields. What is cached is quickly made again."""
+        return {each.name: getattr(self, each.name) for each in dataclasses.fields(self)}
+
+    @property
+    def _property_names(self) -> tuple[str, ...]:
+        """The features that follow the regions."""
+        return ()
+
+    @property
+    def _n_backgrounds(self) -> int:
+        return 1
 
     @functools.cached_property
-    def _lines(self) -> tuple[Tensor, int]:
-        """The map's lines, and how often each repeats. Regions are found on a smaller copy, so they often do."""
-        lines, repeats = self.segments.flatten(0, -2).numpy(), 1
-        while len(lines) % 2 == 0 and (lines[::2] == lines[1::2]).all():
-            lines, repeats = lines[::2], 2 * repeats
-        return torch.from_numpy(lines), repeats
+    def _selector(self) -> PixelSelector:
+        return PixelSelector(self.segments)
 
     def _select(self, kept: Tensor, hidden: Tensor, format: Format) -> Callable[[Tensor], Tensor]:
-        """From masks to `[B, C, H, W]`, whose memory is in the order that the model reads."""
-        channels, shape = len(kept), self.segments.shape
-        kept, hidden = kept.expand(channels, *shape), hidden.expand(channels, *shape)
-        lines, repeats = self._lines
-        feature = lines.to(format.device)
-        if channels == 1 or not (self.axes == "last" or format.channels_last):
-            kept, hidden = (values.reshape(channels, len(lines), repeats, -1) for values in (kept, hidden))
-            render = make_renderer(kept, hidden, feature)
-            return lambda masks: render(masks).view(-1, channels, *shape)
-        kept, hidden = (values.movedim(0, -1).reshape(1, len(lines), repeats, -1) for values in (kept, hidden))
-        render = make_renderer(kept, hidden, feature[:, :, None].expand(-1, -1, channels).flatten(1))
-        return lambda masks: render(masks).view(-1, *shape, channels).movedim(-1, 1)
+        """A function from masks to `[B, C, H, W]`, whose memory is in the order that the model reads."""
+        channels_last = self.channel_position == "last" or format.channels_last
+        return self._selector.renderer(kept, hidden, channels_last)
+
+    def _convert(self, pixels: Tensor, format: Format) -> Tensor:
+        """Pixels on the model's device and in its dtype. For a model that takes integers they are rounded, not cut."""
+        dtype = format.dtype or self.planes.dtype
+        if pixels.is_floating_point() and not dtype.is_floating_point:
+            pixels = pixels.round()
+        return pixels.to(format.device).to(dtype)
+
+    def _with_channels(self, position: ChannelPosition) -> Self:
+        if position == self.channel_position:
+            return self
+        return replace(self, channel_position=position)

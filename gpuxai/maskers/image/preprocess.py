@@ -1,171 +1,234 @@
-"""Running the user's preprocessing, and learning what it does to colours."""
+"""Running the user's preprocessing, on the form of image that it expects."""
 
 import contextlib
 import functools
 from collections.abc import Callable, Hashable, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 from PIL import Image
 from torch import Tensor, nn
 
 from gpuxai.io.arrays import as_tensor
 from gpuxai.io.images import PictureTransform
-from gpuxai.maskers.image.layout import from_planes, to_planes
-from gpuxai.maskers.image.palette import Palette, to_rgb
+from gpuxai.maskers.image.chart import colour_chart, read_chart
+from gpuxai.maskers.image.layout import ChannelPosition, from_planes, to_planes
+from gpuxai.maskers.image.normalisation import UNIT_RANGE_SLACK, Normalisation, to_rgb
 
-_CHART_SIDE = 256
+# A learned normalisation is trusted only if it takes an image back to within this of the range from 0 to 1.
+_CHART_SLACK = 0.3
+# Raw floats run up to 1, 255 or 65535. One whose brightest value is under these limits is of the first or second kind.
+_UNIT_PEAK_LIMIT = 4
+_BYTE_PEAK_LIMIT = 300
+_UNIT_MEAN_LIMIT = 2  # a Normalize step with a smaller mean is meant for values from 0 to 1
+
+
+class ModelInput(NamedTuple):
+    """One image as the model reads it, on the CPU."""
+
+    planes: Tensor  # [C, H, W]
+    channel_position: ChannelPosition  # where the channels were, before they were moved first
+    normalisation: Normalisation
+
+
+class _RawImage(NamedTuple):
+    """An array or tensor that has not been preprocessed."""
+
+    planes: Tensor  # [C, H, W]
+    channel_position: ChannelPosition
+    white: int  # the value of a fully lit channel: 1, 255 or 65535
+    is_tensor: bool  # and not a NumPy array
+
+    @property
+    def scaling(self) -> Normalisation:
+        black = torch.zeros(len(self.planes), dtype=torch.float32, device="cpu")
+        return Normalisation.between(black, black + self.white)
+
+    def arrange(self, planes: Tensor) -> Any:
+        """A copy of these planes in this image's dtype, layout and class. The transform may overwrite it."""
+        array = from_planes(planes.to(self.planes.dtype, copy=True), self.channel_position)
+        return array if self.is_tensor else array.contiguous().numpy()
 
 
 class Preprocessor:
-    """Gives `(planes, axes, palette)`: the model's input as `[C, H, W]`, its own order of axes, and its colours."""
+    """A transform, Hugging Face processor or function, and what has been learned of its normalisation.
 
-    def __init__(self, transform: Callable[..., Any], layout: str | None, mode: str = "RGB") -> None:
-        if not callable(transform):
-            raise TypeError(f"preprocess must be a transform, processor or function, not a {type(transform).__name__}.")
+    Args:
+        layout: the explainer's option, for arrays whose shape does not tell.
+        mode: of the PIL images that the model is known to want.
+    """
+
+    def __init__(self, transform: Callable[..., Any], layout: str | None, mode: str) -> None:
         self._transform = transform
         self._layout = layout
-        self._mode = mode  # of the PIL images that the model is known to want
-        self._is_processor = any(kind.__module__.startswith("transformers.") for kind in type(transform).__mro__)
-        self._palettes: dict[Hashable, Palette | None] = {}
+        self._mode = mode
+        self._is_processor = any(base.__module__.startswith("transformers.") for base in type(transform).__mro__)
+        self._learned: dict[Hashable, Normalisation | None] = {}  # by the form of the transform's input
 
-    def volume(self, array: Any) -> tuple[Tensor, str, Palette]:
-        planes, axes = to_planes(as_tensor(self._transform(array)), self._layout, volume=True)
-        return planes, axes, Palette.guess(planes)
+    def volume(self, array: Any) -> ModelInput:
+        """Preprocess a volume, which the transform gets as it is."""
+        planes, position = to_planes(as_tensor(self._transform(array)), self._layout, volume=True)
+        return ModelInput(planes, position, Normalisation.guess(planes))
 
-    def picture(self, image: Image.Image) -> tuple[Tensor, str, Palette]:
-        planes, axes = self._run(image)
-        return planes, axes, self.palette(planes, image.mode)
+    def picture(self, image: Image.Image) -> ModelInput:
+        """Preprocess a PIL image."""
+        planes, position = self._run(image)
+        return ModelInput(planes, position, self.picture_normalisation(planes, image.mode))
 
-    def array(self, array: Any) -> tuple[Tensor, str, Palette]:
-        """Offer the array in the forms that this transform may want, the most certain first.
-
-        torchvision passes an array through Resize untouched, and normalises 0 to 255 as if it were 0 to 1; a Hugging
-        Face processor divides 0 to 1 by 255 again. None raises an error, so their conventions are followed for them.
-        """
-        given, axes = to_planes(as_tensor(array), self._layout)
-        units = _raw_units(given)
-        steps, white = _library_steps(self._transform), float(units.matrix[0, 0])
-
-        def as_given() -> tuple[Tensor, str, Palette]:
-            return self._planes(given, axes, units, isinstance(array, Tensor))
-
-        def as_tensor_for_library() -> tuple[Tensor, str, Palette]:
-            if white == 255 and _normalises_unit_range(steps):
-                return self._planes(
-                    units.show(given), "first", _raw_units(torch.zeros_like(given[:, :1, :1]).float()), True
-                )
-            return self._planes(given.float() if given.dtype == torch.float64 else given, "first", units, True)
-
-        def as_picture(mode: str) -> tuple[Tensor, str, Palette]:
-            shown = units.show(given)
-            picture = Image.fromarray(to_rgb(shown[:3] * shown[3] + 1 - shown[3] if len(given) == 4 else shown).numpy())
-            return self.picture(picture.convert(mode))
-
-        modes = dict.fromkeys([self._mode, "L" if len(given) == 1 else "RGB"] if len(given) in (1, 3, 4) else [])
-        pictures: list[Callable[[], tuple[Tensor, str, Palette]]] = [functools.partial(as_picture, m) for m in modes]
-        if self._is_processor or isinstance(self._transform, PictureTransform):
-            forms = pictures or [as_given]
-        elif not steps:
-            forms = [as_given, *pictures]
-        elif given.is_floating_point() or white > 255 or len(given) != (1 if self._mode == "L" else 3):
-            forms = [as_tensor_for_library, as_given, *pictures]  # a picture would lose depth or channels
-        else:
-            forms = [*pictures, as_tensor_for_library, as_given]
-        for form in forms[:-1]:
+    def array(self, array: Any) -> ModelInput:
+        """Preprocess an array or tensor, in the first form that the transform takes."""
+        planes, position = to_planes(as_tensor(array), self._layout)
+        raw = _RawImage(planes, position, _raw_white(planes), isinstance(array, Tensor))
+        *attempts, last_attempt = self._attempts(raw)
+        for attempt in attempts:
             with contextlib.suppress(TypeError, AttributeError, RuntimeError, ValueError):
-                return form()
-        return forms[-1]()
+                return attempt()
+        return last_attempt()
 
-    def _planes(self, planes: Tensor, axes: str, units: Palette, tensor: bool) -> tuple[Tensor, str, Palette]:
-        def arranged(values: Tensor) -> Any:
-            values = from_planes(values.to(planes.dtype, copy=True), axes)
-            return values if tensor else values.contiguous().numpy()
+    def picture_normalisation(self, planes: Tensor, mode: str) -> Normalisation:
+        """The normalisation of preprocessed `planes`, supposing that they came from a PIL image of this mode."""
 
-        result, result_axes = self._run(arranged(planes))
-        key = (tensor, planes.dtype, axes, len(planes), float(units.matrix[0, 0]))
-        return result, result_axes, self._learn(result, key, lambda: arranged(units.paint(_chart(len(planes)))))
+        def make_chart() -> Image.Image:
+            chart = colour_chart(1 if mode == "L" else 3)
+            return Image.fromarray(to_rgb(chart).numpy()).convert(mode)
 
-    def palette(self, planes: Tensor, mode: str) -> Palette:
-        """The colours of `planes`, supposing that they came from a PIL image of this mode."""
-        chart = _chart(1 if mode == "L" else 3)
-        return self._learn(planes, mode, lambda: Image.fromarray(to_rgb(chart).numpy()).convert(mode))
+        return self._normalisation(planes, mode, make_chart)
 
-    def _run(self, image: Any) -> tuple[Tensor, str]:
-        with torch.random.fork_rng(devices=[]):  # a random transform gives one answer, and disturbs no one else's
+    def _attempts(self, raw: _RawImage) -> list[Callable[[], ModelInput]]:
+        """The ways to hand an array to the transform, the most certain first.
+
+        The order matters, as a wrong form often raises no error. torchvision passes an array through Resize untouched,
+        and normalises 0 to 255 as if it were 0 to 1. A Hugging Face processor divides 0 to 1 by 255 again. So a
+        library's transform first gets the form that is that library's convention.
+        """
+        as_it_is = functools.partial(self._run_raw, raw)
+        as_pictures: list[Callable[[], ModelInput]] = [
+            functools.partial(self._run_as_picture, raw, mode) for mode in self._picture_modes(len(raw.planes))
+        ]
+        if self._is_processor or isinstance(self._transform, PictureTransform):
+            return as_pictures or [as_it_is]
+
+        steps = _library_steps(self._transform)
+        if not steps:
+            return [as_it_is, *as_pictures]
+
+        as_library_tensor = functools.partial(self._run_as_library_tensor, raw, steps)
+        picture_loses_depth = raw.planes.is_floating_point() or raw.white > 255
+        picture_changes_channels = len(raw.planes) != Image.getmodebands(self._mode)
+        if picture_loses_depth or picture_changes_channels:
+            return [as_library_tensor, as_it_is, *as_pictures]
+        return [*as_pictures, as_library_tensor, as_it_is]
+
+    def _picture_modes(self, n_channels: int) -> list[str]:
+        """The PIL modes to try for an array: the model's, and then the array's."""
+        if n_channels not in (1, 3, 4):
+            return []
+        array_mode = "L" if n_channels == 1 else "RGB"
+        return list(dict.fromkeys([self._mode, array_mode]))
+
+    def _run_as_picture(self, raw: _RawImage, mode: str) -> ModelInput:
+        displayed = raw.scaling.undo(raw.planes)
+        if len(displayed) == 4:  # lay it over white, as is done with a file
+            alpha = displayed[3]
+            displayed = displayed[:3] * alpha + 1 - alpha
+        return self.picture(Image.fromarray(to_rgb(displayed).numpy()).convert(mode))
+
+    def _run_as_library_tensor(self, raw: _RawImage, steps: list[Any]) -> ModelInput:
+        """torchvision and timm take a tensor with its channels first, in the range that their Normalize is for."""
+        raw = raw._replace(channel_position="first", is_tensor=True)
+        if raw.white == 255 and _normalises_unit_range(steps):
+            raw = raw._replace(planes=raw.scaling.undo(raw.planes), white=1)
+        elif raw.planes.dtype == torch.float64:
+            raw = raw._replace(planes=raw.planes.float())
+        return self._run_raw(raw)
+
+    def _run_raw(self, raw: _RawImage) -> ModelInput:
+        def make_chart() -> Any:
+            return raw.arrange(raw.scaling.apply(colour_chart(len(raw.planes))))
+
+        planes, position = self._run(raw.arrange(raw.planes))
+        form = (raw.is_tensor, raw.planes.dtype, raw.channel_position, len(raw.planes), raw.white)
+        return ModelInput(planes, position, self._normalisation(planes, form, make_chart))
+
+    def _run(self, image: Any) -> tuple[Tensor, ChannelPosition]:
+        # With a fixed seed a random transform always gives one answer, and the user's random state is left alone.
+        with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(0)
-            result = (
-                self._transform(images=image, return_tensors="pt") if self._is_processor else self._transform(image)
-            )
+            if self._is_processor:
+                result = self._transform(images=image, return_tensors="pt")
+            else:
+                result = self._transform(image)
         if isinstance(result, Mapping):
             if "pixel_values" not in result:
                 raise TypeError(f"preprocess returned the keys {list(result)}. Make it return the model's input alone.")
             result = result["pixel_values"]
         return to_planes(as_tensor(result), self._layout)
 
-    def _learn(self, planes: Tensor, key: Hashable, chart: Callable[[], Any]) -> Palette:
-        """Pass a colour chart through the transform, once for each kind of input."""
-        if key not in self._palettes:
-            try:
-                self._palettes[key] = _read_chart(self._run(chart())[0].float())
-            except Exception:  # a transform need not take a picture of another size; only the display is at stake
-                self._palettes[key] = None
-        palette = self._palettes[key]
-        if palette is not None and len(palette.black) == len(planes):
-            shown = palette.show(planes)
-            if shown.min() > -0.3 and shown.max() < 1.3:
-                return palette
-        return Palette.guess(planes)
+    def _normalisation(self, planes: Tensor, form: Hashable, make_chart: Callable[[], Any]) -> Normalisation:
+        """What a colour chart in this form shows, if that fits the preprocessed `planes`, and otherwise a guess."""
+        if form not in self._learned:
+            self._learned[form] = self._learn(make_chart)
+        learned = self._learned[form]
+        if learned is not None and len(learned.black) == len(planes):
+            displayed = learned.undo(planes)
+            if displayed.min() > -_CHART_SLACK and displayed.max() < 1 + _CHART_SLACK:
+                return learned
+        return Normalisation.guess(planes)
+
+    def _learn(self, make_chart: Callable[[], Any]) -> Normalisation | None:
+        try:
+            chart, _ = self._run(make_chart())
+            return read_chart(chart.float())
+        except Exception:  # a transform need not take a picture of the chart's size, and only the display is at stake
+            return None
 
 
 def _library_steps(transform: Any) -> list[Any]:
-    """The steps of a torchvision or timm transform; none for any other."""
-    if not type(transform).__module__.startswith(("torchvision.", "timm.")) and type(transform) is not nn.Sequential:
+    """The steps of a torchvision or timm transform, with nested ones flattened. Any other transform has none."""
+    is_sequential = type(transform) is nn.Sequential
+    if not is_sequential and not type(transform).__module__.startswith(("torchvision.", "timm.")):
         return []
-    parts = transform if type(transform) is nn.Sequential else getattr(transform, "transforms", None)
-    return [transform] if parts is None else [step for part in parts for step in _library_steps(part) or [part]]
+    children = transform if is_sequential else getattr(transform, "transforms", None)
+    if children is None:
+        return [transform]
+    steps = []
+    for child in children:
+        steps += _library_steps(child) or [child]
+    return steps
 
 
 def _normalises_unit_range(steps: list[Any]) -> bool:
-    """Whether they take off a mean from 0 to 1, with no step of the user's own that might scale the image first."""
-    own = any(not _library_steps(step) or type(step).__name__ == "Lambda" for step in steps)
-    means = [torch.as_tensor(step.mean).max() for step in steps if hasattr(step, "mean") and hasattr(step, "std")]
-    return not own and bool(means) and bool(means[0] < 2)
+    """Whether the steps subtract a mean that is meant for values from 0 to 1, and nothing may scale the image first."""
+    for step in steps:
+        is_user_code = not _library_steps(step) or type(step).__name__ == "Lambda"
+        if is_user_code:
+            return False
+    for step in steps:
+        if hasattr(step, "mean") and hasattr(step, "std"):
+            return bool(torch.as_tensor(step.mean).max() < _UNIT_MEAN_LIMIT)
+    return False
 
 
-def _raw_units(planes: Tensor) -> Palette:
-    """The range of an image that has not been preprocessed."""
+def _raw_white(planes: Tensor) -> int:
+    """The value of a fully lit channel, in an image that has not been preprocessed."""
+    if planes.dtype == torch.bool:
+        return 1
+    if planes.dtype == torch.uint16:
+        return 65535
     values = planes.float()
     low, high = float(values.min()), float(values.max())
     if not planes.is_floating_point():
-        white = 1 if planes.dtype == torch.bool else 255 if high <= 255 and planes.dtype != torch.uint16 else 65535
-    elif low < -0.1 * max(1.0, high / 2) or 1.1 < high < 4:
+        return 255 if high <= 255 else 65535
+
+    is_too_negative = low < -UNIT_RANGE_SLACK * max(1.0, high / 2)
+    peaks_between_ranges = 1 + UNIT_RANGE_SLACK < high < _UNIT_PEAK_LIMIT
+    if is_too_negative or peaks_between_ranges:
         raise ValueError(
             f"The image runs from {low:.3g} to {high:.3g}, so it looks normalised, and preprocess would do that again. "
             "Pass preprocessed=True, or give the picture with values from 0 to 1 or 0 to 255."
         )
-    else:
-        white = 1 if high < 4 else 255 if high < 300 else 65535
-    return Palette.between(values.new_zeros(len(planes)), values.new_full((len(planes),), white))
-
-
-def _chart(n_channels: int) -> Tensor:
-    """Four quadrants, which survive resizing and centre crops: black, red, green and blue, or black and white."""
-    lit = (
-        np.eye(4, dtype=np.float32)[1:]
-        if n_channels == 3
-        else np.tile(np.array([0, 1, 1, 1], np.float32), (n_channels, 1))
-    )
-    return torch.from_numpy(np.kron(lit.reshape(-1, 2, 2), np.ones((_CHART_SIDE // 2,) * 2, np.float32)))
-
-
-def _read_chart(chart: Tensor) -> Palette | None:
-    height, width = chart.shape[1:]
-    patches = chart[:, [3 * height // 8, 5 * height // 8]][:, :, [3 * width // 8, 5 * width // 8]].flatten(1)
-    black, steps = patches[:, 0], patches[:, 1:] - patches[:, :1]
-    if len(chart) == 3 and torch.linalg.matrix_rank(steps, rtol=1e-3) == 3:
-        return Palette(steps, black)
-    from_grey = torch.allclose(steps, steps[:, :1].expand_as(steps))
-    span = steps[:, 0] if from_grey else steps.sum(1)
-    return Palette.between(black, black + span) if span.all() else None
+    if high < _UNIT_PEAK_LIMIT:
+        return 1
+    if high < _BYTE_PEAK_LIMIT:
+        return 255
+    return 65535

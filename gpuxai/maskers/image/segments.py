@@ -2,137 +2,109 @@
 
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 from numpy.typing import NDArray
 from torch import Tensor
 
+from gpuxai.maskers.image.resizing import WORKING_PIXELS, enlarge, shrink
+from gpuxai.maskers.image.superpixels import ALGORITHMS
+
 Segmenter = str | Callable[[NDArray[Any]], Any]
 
-WORKING_PIXELS = 256 * 256
+# A picture with more pixels is segmented at half its width, or less. Borders to within two pixels are enough for
+# large regions, and take a quarter of the time.
+_MOST_PIXELS_AT_FULL_SIZE = 160 * 160
+_LEAST_PIXELS_PER_REGION = 200  # the smaller copy leaves each region this many, so that it can still have a shape
 
 
-def resize(batch: Tensor, size: Sequence[int]) -> Tensor:
-    """Images `[B, C, H, W]` or volumes at another size, by linear interpolation."""
-    return F.interpolate(batch, tuple(size), mode="bilinear" if len(size) == 2 else "trilinear")
+class Regions(NamedTuple):
+    """An image's R regions."""
 
-
-def enlarge(labels: Tensor, size: Sequence[int]) -> Tensor:
-    """An integer map at a greater size, by repeating its entries."""
-    for axis, length in enumerate(size):
-        if length != labels.shape[axis]:
-            labels = labels.index_select(axis, torch.arange(length) * labels.shape[axis] // length)
-    return labels
-
-
-def shrink(image: Tensor, pixels: int = WORKING_PIXELS) -> Tensor:
-    """Average an image `[C, H, W]` down to about `pixels` pixels, or a volume to four times that, as float32."""
-    shape, volume = image.shape[1:], image.ndim == 4
-    scale = (pixels * (4 if volume else 1) / math.prod(shape)) ** (1 / len(shape))
-    if scale >= 1:
-        return image.float()
-    size = [max(1, round(length * scale)) for length in shape]
-    return F.interpolate(image[None].float(), size, mode="area" if volume else "bilinear", antialias=not volume)[0]
-
-
-def _slic(picture: NDArray[Any], n_segments: int) -> Any:
-    from skimage.segmentation import slic
-
-    # Colour pictures are compared in Lab, whose range is a hundred times that of the others.
-    compactness = 15.0 if picture.shape[-1] == 3 else 0.2 * math.sqrt(picture.shape[-1])
-    side = (math.prod(picture.shape[:-1]) / n_segments) ** (1 / (picture.ndim - 1))
-    # Regions only a few pixels wide leave no room to blur, so their shape is held more firmly instead.
-    sigma, compactness = (min(1.0, side / 16), compactness) if side > 6 else (0.0, 2 * compactness)
-    for factor in (1, 4, 100):  # on fine texture loose clusters shatter, and are then merged into a few
-        labels = slic(picture, n_segments, compactness * factor, max_num_iter=5, sigma=sigma, start_label=0)
-        if labels.max() + 1 >= 0.6 * n_segments:
-            break
-    return labels
-
-
-def _quickshift(picture: NDArray[Any], n_segments: int) -> Any:
-    from skimage.segmentation import quickshift
-
-    colour = picture.shape[2] == 3
-    kernel = max(1.0, math.sqrt(picture.shape[0] * picture.shape[1] / n_segments) / 8)
-    return quickshift(
-        picture if colour else picture * 100,
-        ratio=0.2,
-        kernel_size=kernel,
-        max_dist=200 if colour else 4 * kernel,
-        convert2lab=colour,
-    )
-
-
-def _felzenszwalb(picture: NDArray[Any], n_segments: int) -> Any:
-    from skimage.segmentation import felzenszwalb
-
-    area = picture.shape[0] * picture.shape[1] / n_segments
-    if picture.shape[2] > 3:  # scikit-image warns that it is made for colour
-        picture = picture.mean(2, keepdims=True)
-    return felzenszwalb(picture, scale=area / 25, sigma=0.6, min_size=max(1, round(area / 4)))
-
-
-def _even_grid(shape: Sequence[int], n_segments: int) -> tuple[int, ...]:
-    """About `n_segments` cells, as near to square as whole numbers allow."""
-    counts: list[int] = []
-    for axis, length in enumerate(shape):
-        wanted = n_segments / math.prod(counts)
-        side = (math.prod(shape[axis:]) / wanted) ** (1 / len(shape[axis:]))
-        counts.append(max(1, min(round(length / side), length, round(wanted))))
-    return tuple(counts)
-
-
-def square_grid(shape: Sequence[int], cells: int) -> tuple[int, ...]:
-    """Square cells, so many along the longest side."""
-    return tuple(max(1, min(round(cells * length / max(shape)), length)) for length in shape)
-
-
-def grid_segments(grid: Sequence[int], shape: Sequence[int]) -> Tensor:
-    return enlarge(torch.arange(math.prod(grid)).view(tuple(grid)), shape)
-
-
-_ALGORITHMS = {"slic": _slic, "quickshift": _quickshift, "felzenszwalb": _felzenszwalb}
+    segments: Tensor  # [H, W]: each pixel's region, from 0 to R - 1
+    ids: Sequence[int]  # what each region is called: its number in the user's own map, or else its index
+    grid: tuple[int, ...] | None = None  # the shape of the grid, if the method asked for the cells of one
 
 
 def check_segmenter(segmenter: Segmenter) -> None:
-    names = (*_ALGORITHMS, "grid")
-    if not callable(segmenter) and not (isinstance(segmenter, str) and segmenter in names):
+    names = (*ALGORITHMS, "grid")
+    is_name = isinstance(segmenter, str) and segmenter in names
+    if not is_name and not callable(segmenter):
         raise ValueError(
             f"segments must be one of {', '.join(names)}, or a function from a picture to an integer map. "
             "To give one image its own map, pass it to explain(segments=...)."
         )
 
 
-def segment(picture: Tensor, segmenter: Segmenter, n_segments: int) -> tuple[Tensor, list[int]]:
-    """Segment a picture `[C, H, W]` or volume with values from 0 to 1. Returns what `rank_segments` does."""
-    shape = tuple(picture.shape[1:])
+def segment(displayed: Tensor, segmenter: Segmenter, n_segments: int) -> Regions:
+    """Cut a picture `[C, H, W]` or a volume, with values from 0 to 1, into about `n_segments` regions."""
+    shape = tuple(displayed.shape[1:])
     if callable(segmenter):
-        return rank_segments(segmenter(picture.movedim(0, -1).contiguous().numpy()), shape)
+        return regions_from_map(segmenter(_channels_last_array(displayed)), shape)
     if segmenter == "grid":
-        return rank_segments(grid_segments(_even_grid(shape, n_segments), shape), shape)
+        grid = _even_grid(shape, n_segments)
+        return Regions(_grid_segments(grid, shape), range(math.prod(grid)))
     if len(shape) == 3 and segmenter != "slic":
         raise ValueError(f"{segmenter} cannot cut a volume. Use segments='slic' or 'grid', or give your own map.")
-    # Borders to within two pixels are enough for large regions, and take a quarter of the time.
-    pixels = min(math.prod(shape) // 4 + 1, WORKING_PIXELS) if math.prod(shape) > 160 * 160 else WORKING_PIXELS
-    small = shrink(picture, max(pixels, 200 * n_segments))
-    labels = _ALGORITHMS[segmenter](small.movedim(0, -1).contiguous().numpy(), n_segments)
-    ranks, ids = rank_segments(labels, tuple(small.shape[1:]))
-    return enlarge(ranks, shape), list(range(len(ids)))
+
+    small = shrink(displayed, _working_pixels(math.prod(shape), n_segments))
+    labels = ALGORITHMS[segmenter](_channels_last_array(small), n_segments)
+    regions = regions_from_map(labels, tuple(small.shape[1:]))
+    return Regions(enlarge(regions.segments, shape), range(len(regions.ids)))
 
 
-def rank_segments(labels: Any, shape: tuple[int, ...]) -> tuple[Tensor, list[int]]:
-    """Turn a map of any integer ids into feature indices `[H, W]`, and the id of each index."""
-    array = np.asarray(labels.cpu() if isinstance(labels, Tensor) else labels)
+def regions_from_map(labels: Any, shape: tuple[int, ...]) -> Regions:
+    """Check a map of any integer ids, and number its regions in the order of those ids."""
+    if isinstance(labels, Tensor):
+        labels = labels.cpu()
+    array = np.asarray(labels)
     if array.shape[-len(shape) :] != shape or array.size != math.prod(shape):
         raise ValueError(
             f"The segment map has shape {array.shape}, but the model's input is {' by '.join(map(str, shape))} pixels. "
             "Give one id per pixel of the image after preprocessing."
         )
-    if array.dtype.kind not in "biu" and not (array.dtype.kind == "f" and np.all(np.mod(array, 1) == 0)):
+    holds_whole_floats = array.dtype.kind == "f" and np.all(np.mod(array, 1) == 0)
+    if array.dtype.kind not in "biu" and not holds_whole_floats:
         raise ValueError(f"The segment map holds {array.dtype} values that are not ids. Give whole numbers.")
     ids = np.unique(array)
-    return torch.from_numpy(np.searchsorted(ids, array.reshape(shape))), [int(id_) for id_ in ids]
+    segments = torch.from_numpy(np.searchsorted(ids, array.reshape(shape)))
+    return Regions(segments, [int(id_) for id_ in ids])
+
+
+def square_cells(shape: Sequence[int], cells: int, patch_size: Sequence[int] | None = None) -> Regions:
+    """A grid of square cells, with `cells` along the longest side. No cell is smaller than a pixel, or than a patch."""
+    lengths = shape
+    if patch_size is not None:
+        lengths = [length // side for length, side in zip(shape, patch_size, strict=True)]
+    grid = tuple(max(1, min(round(cells * length / max(lengths)), length)) for length in lengths)
+    return Regions(_grid_segments(grid, shape), range(math.prod(grid)), grid)
+
+
+def _even_grid(shape: Sequence[int], n_segments: int) -> tuple[int, ...]:
+    """The cells along each axis, for about `n_segments` in all, as near to square as whole numbers allow."""
+    counts: list[int] = []
+    for axis, length in enumerate(shape):
+        remaining_cells = n_segments / math.prod(counts)  # for this axis and those after it
+        remaining_shape = shape[axis:]
+        side = (math.prod(remaining_shape) / remaining_cells) ** (1 / len(remaining_shape))
+        count = min(round(length / side), length, round(remaining_cells))
+        counts.append(max(1, count))
+    return tuple(counts)
+
+
+def _grid_segments(grid: tuple[int, ...], shape: Sequence[int]) -> Tensor:
+    return enlarge(torch.arange(math.prod(grid)).view(grid), shape)
+
+
+def _working_pixels(n_pixels: int, n_segments: int) -> int:
+    """The size of the copy on which a picture of `n_pixels` is segmented."""
+    working_pixels = WORKING_PIXELS
+    if n_pixels > _MOST_PIXELS_AT_FULL_SIZE:
+        working_pixels = min(n_pixels // 4 + 1, WORKING_PIXELS)
+    return max(working_pixels, _LEAST_PIXELS_PER_REGION * n_segments)
+
+
+def _channels_last_array(planes: Tensor) -> NDArray[Any]:
+    return planes.movedim(0, -1).contiguous().numpy()
