@@ -1,141 +1,203 @@
 """The rows that stand in for hidden columns, and the features that the columns form."""
 
+import copy
 import functools
 import hashlib
 import sys
-import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from numbers import Integral
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
+from gpuxai.core.device_cache import DeviceCache
 from gpuxai.io.arrays import as_array, is_frame
+from gpuxai.maskers.table.clustering import representatives
 from gpuxai.maskers.table.columns import Schema
 
 Groups = Mapping[str, Sequence[Any]] | Sequence[Sequence[Any]]
 
+_MOST_ONE_HOT_LEVELS = 20  # in `points`, so that a column of ids does not add a dimension for each row
+_ROWS_PER_BLOCK = 1024  # a pass over all rows takes so many at a time, which bounds the memory of its temporaries
+
 
 class Background:
-    """`rows` `[B, C]` float64 with `weights` `[B]` or None; `data` and `data_weights` are those before any summary."""
+    """An encoded table of C columns, which form D features.
+
+    Args:
+        rows: `[N, C]` float64, as `schema` encodes them.
+        weights: one for each row, or None if they are equal.
+        size: summarise the table as at most this many of its rows, or None to keep them all.
+        groups: columns that form one feature.
+
+    Attributes:
+        data, data_weights: the whole table, less any rows of weight zero.
+        rows, weights: those that stand in for hidden columns: the summary if there is one, and else the whole table.
+            Both kinds of weights sum to 1, or are None.
+        names: each feature's name.
+        members: each feature's columns, by index.
+        owners: each column's feature, `[C]`.
+    """
 
     def __init__(self, schema: Schema, rows: Tensor, weights: Any, size: int | None, groups: Groups | None) -> None:
         self.schema = schema
+        self.data = rows
+        self.data_weights: Tensor | None = None
         if weights is not None:
-            weights = torch.tensor(as_array(weights).astype(float))
-            if weights.shape != rows.shape[:1] or not (weights.isfinite().all() and weights.min() >= 0 < weights.sum()):
-                raise ValueError(f"weights must be {len(rows):,} numbers, one per row, none negative and not all zero.")
-            rows, weights = rows[weights > 0], weights[weights > 0] / weights.sum()
-        self.data, self.data_weights = rows, weights
-        self.weights: Tensor | None
-        self.rows, self.weights = (rows, weights) if size is None or size >= len(rows) else self._summary(size)
+            weights = _checked_weights(weights, len(rows))
+            self.data = rows[weights > 0]
+            self.data_weights = weights[weights > 0] / weights.sum()
+
+        self.rows = self.data
+        self.weights = self.data_weights
+        if size is not None and size < len(self.data):
+            chosen, self.weights = representatives(self.points(self.data), self.data_weights, size)
+            self.rows = self.data[chosen]
+
         self.names, self.members = self._features(groups or {})
-        self.owners = torch.empty(len(schema.columns), dtype=torch.long)  # each column's feature
+        self.owners = torch.empty(len(schema.columns), dtype=torch.long)
         for feature, columns in enumerate(self.members):
             self.owners[columns] = feature
-        self._placed: dict[tuple[torch.device, torch.dtype, bool], Tensor] = {}
-
-    def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_placed": {}}
+        self._on_device: DeviceCache[Tensor] = DeviceCache()
 
     def like(self, table: Any) -> "Background":
-        """Other rows, with these columns and features."""
-        schema, names = self.schema, [column.name for column in self.schema.columns]
-        if is_frame(table) and schema.named:
-            schema.cells(table.iloc[:1])  # names any missing column
-            table = table[names]
-        if schema.container == "frame" and not is_frame(table):
-            table = sys.modules["pandas"].DataFrame(as_array(table), columns=names).infer_objects()
-        elif schema.container != "frame":
-            table = as_array(table)
-        own, rows = Schema.of(table, None if is_frame(table) else names, schema.container == "tensor")
-        other = Background(own, rows, None, None, None)
-        other.names, other.members, other.owners = self.names, self.members, self.owners
+        """Another of the user's tables, with this one's features, and in this one's container."""
+        column_names = [column.name for column in self.schema.columns]
+        if is_frame(table) and self.schema.named:
+            self.schema.cells(table.iloc[:1])  # raises an error that names any missing column
+            table = table[column_names]
+
+        if self.schema.container != "frame":
+            schema, rows = Schema.of(as_array(table), column_names)
+        elif is_frame(table):
+            schema, rows = Schema.of(table, None)
+        else:
+            frame = sys.modules["pandas"].DataFrame(as_array(table), columns=column_names)
+            schema, rows = Schema.of(frame.infer_objects(), None)
+        if self.schema.container == "tensor":
+            schema = schema.for_module()
+
+        other = Background(schema, rows, None, None, None)
+        other.names = self.names
+        other.members = self.members
+        other.owners = self.owners
         return other
 
-    def find(self, columns: Iterable[Any], option: str) -> list[int]:
-        """The places of columns that are given by name or by place."""
-        places: dict[Any, Any] = {column.name: place for place, column in enumerate(self.schema.columns)}
-        found = []
-        for one in [columns] if isinstance(columns, str) else columns:
-            if one not in places and not (isinstance(one, Integral) and 0 <= int(one) < len(places)):
-                raise ValueError(f"{option} names {one!r}, which is no column. Choose from {list(places)[:30]}.")
-            found.append(places.get(one, one))
-        return found
+    def with_schema(self, schema: Schema) -> "Background":
+        """The same rows, which are not copied, under a schema that encodes them alike."""
+        other = copy.copy(self)
+        other.schema = schema
+        return other
+
+    def column_indices(self, columns: Iterable[Any], option: str) -> list[int]:
+        """The indices of columns that the user's `option` gives by name or by index."""
+        if isinstance(columns, str):
+            columns = [columns]
+        index_of: dict[Any, Any] = {column.name: index for index, column in enumerate(self.schema.columns)}
+        indices = []
+        for column in columns:
+            is_index = isinstance(column, Integral) and 0 <= int(column) < len(index_of)
+            if column not in index_of and not is_index:
+                raise ValueError(f"{option} names {column!r}, which is no column. Choose from {list(index_of)[:30]}.")
+            indices.append(index_of.get(column, column))
+        return indices
 
     def _features(self, groups: Groups) -> tuple[tuple[str, ...], list[list[int]]]:
-        """Each group stands where its first column does. A column in no group is a feature of its own."""
-        columns = self.schema.columns
-        named = groups.items() if isinstance(groups, Mapping) else ((None, group) for group in groups)
-        features = {place: (str(column.name), [place]) for place, column in enumerate(columns)}
-        grouped = {}
-        for name, group in named:
-            places = sorted(self.find(group, "groups"))
-            if not places or None in [features.pop(place, None) for place in places]:
+        """The features' names and columns. A column in no group is a feature, and a group stands at its first."""
+        column_names = [str(column.name) for column in self.schema.columns]
+        named_groups = groups.items() if isinstance(groups, Mapping) else [(None, group) for group in groups]
+
+        features = []  # each feature's columns and name
+        ungrouped = set(range(len(column_names)))
+        for name, group in named_groups:
+            columns = sorted(self.column_indices(group, "groups"))
+            if not columns or len(ungrouped.intersection(columns)) < len(columns):
                 raise ValueError(f"The group {name or list(group)!r} is empty, or shares a column with another.")
-            grouped[places[0]] = " + ".join(str(columns[p].name) for p in places) if name is None else str(name), places
-        ordered = [feature for _, feature in sorted((features | grouped).items())]
-        return tuple(name for name, _ in ordered), [places for _, places in ordered]
-
-    def _summary(self, size: int) -> tuple[Tensor, Tensor]:
-        """The real row nearest to each centre that k-means finds, weighted by its cluster."""
-        from scipy.cluster.vq import kmeans2, vq
-
-        points = self.points(self.data).numpy()
-        start = points[np.random.default_rng(0).choice(len(points), size, replace=False)]
-        with warnings.catch_warnings(action="ignore"):  # an empty cluster merely gets no weight
-            centres, clusters = kmeans2(points, start, minit="matrix")
-        nearest = torch.from_numpy(vq(centres, points)[0][clusters]).long()
-        weights = nearest.bincount(self.data_weights).double()
-        chosen = weights.nonzero()[:, 0]
-        return self.data[chosen], weights[chosen] / weights.sum()
-
-    @functools.cached_property
-    def _scale(self) -> tuple[Tensor, Tensor]:
-        finite = self.data.nan_to_num(torch.nan, torch.nan, torch.nan)
-        mean = finite.nanmean(0).nan_to_num()
-        spread = (finite - mean).square().nanmean(0).sqrt()
-        return mean, torch.where(spread > 0, spread, 1.0)
-
-    def points(self, rows: Tensor) -> Tensor:
-        """Rows where distances and means make sense: numbers standardised, and the first levels of others one-hot."""
-        coded = [place for place, column in enumerate(self.schema.columns) if column.levels is not None]
-        standard = ((rows - self._scale[0]) / self._scale[1]).nan_to_num(0, 0, 0)
-        standard[:, coded] = 0
-        levels = [rows[:, p, None] == torch.arange(min(len(self.schema.columns[p].places), 20)) for p in coded]
-        return torch.cat([standard, *levels], 1)
-
-    @functools.cached_property
-    def centre(self) -> Tensor:
-        """The weighted mean of `points` of the rows."""
-        weights = self.rows.new_full((len(self.rows),), 1 / len(self.rows)) if self.weights is None else self.weights
-        blocks = zip(weights.split(1024), self.rows.split(1024), strict=True)
-        return torch.stack([share @ self.points(rows) for share, rows in blocks]).sum(0)
-
-    @functools.cached_property
-    def _constant(self) -> Tensor:
-        return torch.stack([same(block, self.data[0]).all(0) for block in self.data.split(1024)]).all(0)
+            ungrouped.difference_update(columns)
+            if name is None:
+                name = " + ".join(column_names[column] for column in columns)
+            features.append((columns, str(name)))
+        features += [([column], column_names[column]) for column in ungrouped]
+        features.sort()
+        return tuple(name for _, name in features), [columns for columns, _ in features]
 
     def varying(self, row: Tensor) -> Tensor:
-        """The features whose hiding changes this row at all; at least one."""
-        varies = self.owners[~(self._constant & same(row, self.data[0]))].unique()
-        return varies if len(varies) else torch.zeros(1, dtype=torch.long)
+        """The indices of the features whose hiding can change this row. A mask needs one, so there always is one."""
+        unchanged = self._is_constant & _equal_or_both_nan(row, self.data[0])
+        features: Tensor = self.owners[~unchanged].unique()
+        if len(features) == 0:
+            return torch.zeros(1, dtype=torch.long)
+        return features
 
-    def placed(self, device: torch.device, dtype: torch.dtype, summarised: bool = True) -> Tensor:
-        rows = self.rows if summarised else self.data
-        if (key := (device, dtype, rows is self.data)) not in self._placed:
-            self._placed[key] = rows.to(dtype).to(device)
-        return self._placed[key]
+    @functools.cached_property
+    def _is_constant(self) -> Tensor:
+        """Whether each column has a single value in all the data, `[C]`."""
+        blocks = self.data.split(_ROWS_PER_BLOCK)
+        return torch.stack([_equal_or_both_nan(block, self.data[0]).all(0) for block in blocks]).all(0)
+
+    def points(self, rows: Tensor) -> Tensor:
+        """Rows `[N, C]` as points `[N, P]`, among which distances and means make sense.
+
+        Numbers are standardised, with the mean in place of any that is not finite. Other columns are one-hot.
+        """
+        mean, deviation = self._mean_and_deviation
+        standardised = ((rows - mean) / deviation).nan_to_num(0, 0, 0)
+        one_hot = []
+        for index, column in enumerate(self.schema.columns):
+            if column.levels is not None:
+                standardised[:, index] = 0
+                n_levels = min(len(column.codes), _MOST_ONE_HOT_LEVELS)
+                one_hot.append(rows[:, index, None] == torch.arange(n_levels))
+        return torch.cat([standardised, *one_hot], 1)
+
+    @functools.cached_property
+    def _mean_and_deviation(self) -> tuple[Tensor, Tensor]:
+        """Of each column's finite values. A constant column is given a standard deviation of 1."""
+        finite = self.data.nan_to_num(torch.nan, torch.nan, torch.nan)
+        mean = finite.nanmean(0).nan_to_num()
+        deviation = (finite - mean).square().nanmean(0).sqrt()
+        return mean, torch.where(deviation > 0, deviation, 1.0)
+
+    def covariates(self, indices: Tensor) -> Tensor:
+        """The `points` of these K of the `rows`, less the weighted mean of all of them: `[K, P]`."""
+        return self.points(self.rows[indices]) - self._mean_point
+
+    @functools.cached_property
+    def _mean_point(self) -> Tensor:
+        weights = self.weights
+        if weights is None:
+            weights = self.rows.new_full((len(self.rows),), 1 / len(self.rows))
+        blocks = zip(weights.split(_ROWS_PER_BLOCK), self.rows.split(_ROWS_PER_BLOCK), strict=True)
+        return torch.stack([shares @ self.points(rows) for shares, rows in blocks]).sum(0)
+
+    def rows_on(self, device: torch.device, dtype: torch.dtype) -> Tensor:
+        """`rows`, uploaded once for all the inputs that are explained."""
+        if self.rows is self.data:
+            return self.data_on(device, dtype)
+        return self._on_device.get(("rows", device, dtype), lambda: self.rows.to(dtype).to(device))
+
+    def data_on(self, device: torch.device, dtype: torch.dtype) -> Tensor:
+        """`data`, uploaded once for all the inputs that are explained."""
+        return self._on_device.get(("data", device, dtype), lambda: self.data.to(dtype).to(device))
 
     @functools.cached_property
     def digest(self) -> str:
+        """A fingerprint of the data, weights, groups and columns. A saved run resumes only if it is unchanged."""
+        weights = None if self.weights is None else self.weights.tolist()
+        columns = [(column.name, list(column.codes)) for column in self.schema.columns]
         digest = hashlib.sha256(self.data.numpy().data)
-        weights = self.weights if self.weights is None else self.weights.tolist()
-        digest.update(repr([weights, self.members, [(c.name, list(c.places)) for c in self.schema.columns]]).encode())
+        digest.update(repr([weights, self.members, columns]).encode())
         return digest.hexdigest()[:16]
 
 
-def same(one: Tensor, other: Tensor) -> Tensor:
-    return (one == other) | (one.isnan() & other.isnan())
+def _checked_weights(weights: Any, n_rows: int) -> Tensor:
+    checked = torch.tensor(as_array(weights).astype(float))
+    is_valid = checked.shape == (n_rows,) and checked.isfinite().all() and checked.min() >= 0 and checked.sum() > 0
+    if not is_valid:
+        raise ValueError(f"weights must be {n_rows:,} numbers, one per row, none negative and not all zero.")
+    return checked
+
+
+def _equal_or_both_nan(first: Tensor, second: Tensor) -> Tensor:
+    return (first == second) | (first.isnan() & second.isnan())

@@ -1,37 +1,60 @@
 """Hiding the columns of one row behind those of background rows."""
 
 import functools
-from collections.abc import Callable, Hashable, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from gpuxai.core.game import Format, Masker, Rows
+from gpuxai.core.explanation import Cells
+from gpuxai.core.features import Backgrounds, Features, TableRow, usual_budget
+from gpuxai.core.masker import Description, DeviceMasker, Format, Rows
+from gpuxai.core.model import ModelAdapter
 from gpuxai.maskers.table.background import Background
 from gpuxai.maskers.table.columns import Schema
 
-_INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
-_EXACT_ROWS = 1 << 18  # by default every mask is played, against every background, if that takes no more rows
+# The cells in a default batch. On a CPU, a module's activations should stay in the cache, whereas other libraries
+# spend milliseconds on every call.
+_CELLS_PER_GPU_BATCH = 1 << 24
+_CELLS_PER_MODULE_BATCH = 1 << 17
+_CELLS_PER_OTHER_BATCH = 1 << 20
+_LEAST_BATCH_SIZE = 256
+_LEAST_ROW_WIDTH = 32  # a narrower row counts as this wide, since a model's hidden layers are seldom as narrow
+
+# By default every mask is run against every background row, if there are no more features and rows than these.
+_MOST_ENUMERATED_FEATURES = 12
+_MOST_ENUMERATED_ROWS = 1 << 18
+# Otherwise the background rows share about this many masks, and a small background gets the usual budget for each.
 _SAMPLED_ROWS = 24_000
+_LEAST_USUAL_BUDGET = 4096
+
+_INTEGER_OF_SIZE = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
-@dataclass(frozen=True)
-class RowMasker(Masker):
-    """What the ways of hiding columns have in common. Only the features in `played` have a place in a mask."""
+@dataclass(frozen=True, kw_only=True, eq=False)
+class RowMasker(DeviceMasker):
+    """What the ways of hiding columns have in common.
+
+    A rendered part is an encoded matrix `[B, C]`, and `join` decodes the batch into the model's kind of table.
+    """
 
     background: Background
-    schema: Schema  # the background's, widened for this row
+    schema: Schema  # the background's, widened to hold this row
     row: Tensor  # [C] float64
-    played: Tensor
-    home: torch.device
-    as_given: bool = False  # a module gets the table's own type, as an embedding needs, and not that of its weights
+    active: Tensor  # [D]: the indices of the background's features that have a place in a mask, in order
+    input_device: torch.device
+    keeps_integers: bool = False  # a module gets the table's integers, as an embedding needs, and not floats
 
-    @property
-    def n_features(self) -> int:
-        return len(self.played)
+    # These two are only for the description.
+    masking: dict[str, Any] = field(default_factory=dict)
+    cells: Cells | None = None
+
+    @functools.cached_property
+    def features(self) -> Features:
+        return Features(count=len(self.active), default_budget=usual_budget(len(self.active)), cheap=True)
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -39,96 +62,137 @@ class RowMasker(Masker):
 
     @property
     def device(self) -> torch.device:
-        return self.home
+        return self.input_device
 
     @functools.cached_property
-    def _own_dtype(self) -> Any:
-        return self.schema.dtype
-
-    @functools.cached_property
-    def kind(self) -> Hashable:
+    def batch_key(self) -> object:
+        """One schema decodes a whole batch, so rows share one only if they widened the same columns alike."""
         pairs = zip(self.schema.columns, self.background.schema.columns, strict=True)
-        return self.home, tuple((c.name, str(c.dtype), *c.places) for c, before in pairs if c is not before)
+        widened = [column for column, original in pairs if column is not original]
+        return self.input_device, tuple((column.name, str(column.dtype), *column.codes) for column in widened)
 
-    @property
-    def cheap(self) -> bool:
-        return True
+    def describe(self) -> Description:
+        names = self.background.names
+        active = self.active if len(self.active) < len(names) else None
+        return Description(feature_names=names, masking=self.masking, input=self.cells, active=active)
 
     def batch_size(self, device: torch.device) -> int:
-        """A module's activations should stay in the cache; other libraries spend milliseconds on every call."""
-        entries = 1 << (24 if device.type == "cuda" else 17 if self.schema.container == "tensor" else 20)
-        return min(max(entries // len(self.row), 256), entries // 32)
+        if device.type == "cuda":
+            n_cells = _CELLS_PER_GPU_BATCH
+        elif self.schema.container == "tensor":
+            n_cells = _CELLS_PER_MODULE_BATCH
+        else:
+            n_cells = _CELLS_PER_OTHER_BATCH
+        return max(n_cells // max(len(self.row), _LEAST_ROW_WIDTH), _LEAST_BATCH_SIZE)
 
-    def _dtype(self, format: Format) -> torch.dtype:
-        if format.dtype is not None and self.schema.container == "tensor" and not self.as_given:
-            return format.dtype
-        return torch.from_numpy(np.empty(0, self._own_dtype)).dtype
-
-    def _spread(self, device: torch.device) -> Callable[[Tensor], Tensor]:
-        """From `[B, D]` to `[B, C]`. A column that is not played is the same either way, so it follows any feature."""
-        if len(self.played) == len(self.row):
-            return lambda by_feature: by_feature
-        places = torch.searchsorted(self.played, self.background.owners).clamp_max(len(self.played) - 1).to(device)
-        return lambda by_feature: by_feature.gather(1, places.expand(len(by_feature), -1))
+    def forms(self, model: ModelAdapter) -> Sequence["RowMasker"]:
+        """A model with an embedding is offered a table of integers as it is, before it is offered floats."""
+        dtype = self.schema.dtype
+        if dtype is not None and dtype.kind in "iu" and model.has_embeddings:
+            return [replace(self, keeps_integers=True), self]
+        return [self]
 
     def join(self, parts: Sequence[Tensor]) -> Any:
-        return self.schema.decode(super().join(parts), self._own_dtype)
+        return self.schema.decode(super().join(parts))
+
+    def _matrix_dtype(self, format: Format) -> torch.dtype:
+        """The dtype to render in: that of a module's weights, or else the table's own."""
+        if format.dtype is not None and self.schema.container == "tensor" and not self.keeps_integers:
+            return format.dtype
+        if self.schema.dtype is None:
+            return torch.float64
+        return torch.from_numpy(np.empty(0, self.schema.dtype)).dtype
+
+    def _column_masks(self, device: torch.device) -> Callable[[Tensor], Tensor]:
+        """A function from masks of the active features `[B, D]` to masks of the columns `[B, C]`."""
+        if len(self.active) == len(self.row):
+            return lambda masks: masks
+        # A column of an inactive feature is the same whether it is kept or hidden, so it may follow any feature.
+        mask_index = torch.searchsorted(self.active, self.background.owners)
+        mask_index = mask_index.clamp_max(len(self.active) - 1).to(device)
+        return lambda masks: masks.gather(1, mask_index.expand(len(masks), -1))
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True, eq=False)
 class TableMasker(RowMasker):
-    @property
-    def n_backgrounds(self) -> int:
-        return len(self.background.rows)
+    """Takes the hidden columns from a background row, which gives SHAP's interventional values."""
 
-    @property
-    def weights(self) -> Tensor | None:
-        return self.background.weights
+    for_trees: bool = False  # the method reads the row and the background as numbers, through `features.table`
 
-    def offsets(self, backgrounds: Tensor) -> Tensor:
-        return self.background.points(self.background.rows[backgrounds]) - self.background.centre
-
-    @property
-    def default_budget(self) -> int:
-        """Each background has masks of its own, so many backgrounds need few masks each."""
-        n_features, n_backgrounds = self.n_features, self.n_backgrounds
-        if n_backgrounds << n_features <= _EXACT_ROWS and n_features <= 12:
-            return 1 << n_features
-        return max(4 * n_features + 32, min(_SAMPLED_ROWS // n_backgrounds, max(4096, 20 * n_features)))
+    @functools.cached_property
+    def features(self) -> Features:
+        background = self.background
+        n_features = len(self.active)
+        return Features(
+            count=n_features,
+            default_budget=_default_budget(n_features, len(background.rows)),
+            cheap=True,
+            backgrounds=Backgrounds(len(background.rows), background.weights, background.covariates),
+            table=TableRow(self.row, background.rows) if self.for_trees else None,
+        )
 
     def renderer(self, format: Format) -> Callable[[Rows], Tensor]:
-        dtype = self._dtype(format)
-        row, backgrounds = self.row.to(dtype).to(format.device), self.background.placed(format.device, dtype)
-        spread = self._spread(format.device)
+        dtype = self._matrix_dtype(format)
+        row = self.row.to(dtype).to(format.device)
+        background_rows = self.background.rows_on(format.device, dtype)
+        column_masks = self._column_masks(format.device)
 
         def render(rows: Rows) -> Tensor:
-            shown = rows.backgrounds
-            hidden = backgrounds[:1].repeat(len(rows.masks), 1) if shown is None else backgrounds.index_select(0, shown)
-            return keep(hidden, row, spread(rows.masks))
+            if rows.backgrounds is None:
+                hidden = background_rows[:1].repeat(len(rows.masks), 1)
+            else:
+                hidden = background_rows.index_select(0, rows.backgrounds)
+            return overwrite(hidden, row, column_masks(rows.masks))
 
         return render
 
 
-@dataclass(frozen=True)
+def _default_budget(n_features: int, n_backgrounds: int) -> int:
+    """The masks for each background row. Each row gets different ones, so a large background needs few for each."""
+    if n_features <= _MOST_ENUMERATED_FEATURES and n_backgrounds * 2**n_features <= _MOST_ENUMERATED_ROWS:
+        return 1 << n_features
+    wanted = min(_SAMPLED_ROWS // n_backgrounds, usual_budget(n_features, _LEAST_USUAL_BUDGET))
+    enough_for_one_fit = 4 * n_features + 32
+    return max(wanted, enough_for_one_fit)
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
 class ShuffleMasker(RowMasker):
-    """Every row of a table at once: background i is row i mod N, whose hidden columns come from row `donors[i]`."""
+    """Shuffles the hidden columns among all N rows of a table, for permutation importance.
 
-    donors: Tensor = field(kw_only=True)
+    Background i has the kept columns of row `i % N`, and the hidden columns of row `permutations[i]`.
+    """
+
+    permutations: Tensor  # [repeats * N]: permutations of the rows' indices, end to end
 
     def renderer(self, format: Format) -> Callable[[Rows], Tensor]:
-        table, donors = self.background.placed(format.device, self._dtype(format)), self.donors.to(format.device)
-        spread = self._spread(format.device)
+        table = self.background.rows_on(format.device, self._matrix_dtype(format))
+        permutations = self.permutations.to(format.device)
+        column_masks = self._column_masks(format.device)
 
         def render(rows: Rows) -> Tensor:
-            places = donors.new_zeros(len(rows.masks)) if rows.backgrounds is None else rows.backgrounds
-            hidden, kept = table.index_select(0, donors[places]), table.index_select(0, places % len(table))
-            return keep(hidden, kept, spread(rows.masks))
+            indices = background_indices(rows)
+            hidden = table.index_select(0, permutations[indices])
+            kept = table.index_select(0, indices % len(table))
+            return overwrite(hidden, kept, column_masks(rows.masks))
 
         return render
 
 
-def keep(hidden: Tensor, kept: Tensor, masks: Tensor) -> Tensor:
-    """Write `kept` into `hidden` where masks are true. On the bits, which is several times faster than `where`."""
-    bits = hidden.view(integer := _INTEGERS[hidden.itemsize])
-    bits ^= (bits ^ kept.view(integer)).mul_(masks.view(torch.uint8).to(integer))
+def background_indices(rows: Rows) -> Tensor:
+    """Which background each row shows, `[B]`: the first, unless the rows say."""
+    if rows.backgrounds is None:
+        return rows.masks.new_zeros(len(rows.masks), dtype=torch.long)
+    return rows.backgrounds
+
+
+def overwrite(hidden: Tensor, kept: Tensor, masks: Tensor) -> Tensor:
+    """Write `kept` into `hidden` `[B, C]` where `masks` are true, and return `hidden`.
+
+    It selects on the values' bits, as `h ^ ((h ^ k) * mask)`, which is several times faster than `torch.where`.
+    """
+    integer = _INTEGER_OF_SIZE[hidden.itemsize]
+    bits = hidden.view(integer)
+    differing = bits ^ kept.view(integer)
+    bits ^= differing.mul_(masks.view(torch.uint8).to(integer))
     return hidden

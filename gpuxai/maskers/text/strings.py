@@ -1,107 +1,164 @@
-"""Hiding the words of a text, for a function of strings."""
+"""Hiding the words of a text, for a model that takes strings."""
 
 import functools
-from collections.abc import Callable, Hashable, Sequence
+import itertools
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
-from gpuxai.core.game import Format, Masker, Rows
-from gpuxai.maskers.text.words import Split, joins_a_word
+from gpuxai.core.features import Features, usual_budget
+from gpuxai.core.masker import Format, Rows
+from gpuxai.maskers.text.base import TextMasker, masking_record
+from gpuxai.maskers.text.words import Splitter, as_features, find_spans, joins_a_word
+
+# A function of strings is fitted by plain regression, which needs more masks than the surrogate does.
+_LEAST_DEFAULT_BUDGET = 2048
+# An unknown function may hold a transformer, whose memory grows with every word in the batch.
+_WORDS_PER_BATCH = 1 << 13
+_WORDS_PER_SCIKIT_LEARN_BATCH = 1 << 17
 
 
-@dataclass(frozen=True)
-class TextMasker(Masker):
-    """What the two ways of hiding words have in common."""
+class _Spellings(NamedTuple):
+    """How a span is written, together with the gap before it, in each case that a mask can put it in."""
 
-    split: Split
-
-    @property
-    def n_features(self) -> int:
-        return len(self.split.names)
-
-    @property
-    def device(self) -> torch.device:
-        return torch.device("cpu")
-
-    @property
-    def law(self) -> Literal["sizes"]:
-        return "sizes"
-
-    @property
-    def kind(self) -> Hashable:
-        return self.shape[0].bit_length()  # texts of like length, so that one batch size suits them all
-
-    def neighbours(self) -> Tensor:
-        owners = torch.tensor([span.feature for span in self.split.spans])
-        pairs = torch.stack([owners[:-1], owners[1:]], 1).sort(1).values
-        return pairs[pairs[:, 0] != pairs[:, 1]].unique(dim=0) if len(pairs) else pairs
+    hidden: str
+    kept: str
+    kept_after_hidden: str
+    kept_first: str  # every span before it is hidden
 
 
-@dataclass(frozen=True)
+_KEPT_FIRST = _Spellings._fields.index("kept_first")
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
 class StringMasker(TextMasker):
-    text: str
-    stand_in: str | None  # for a hidden word; None deletes it
-    tidy: bool  # a deleted word takes its space along, and never lets its neighbours run together
+    """Renders each mask as a string.
+
+    Each span's spellings are worked out once, so rendering a batch is a table look-up and one `join` for each row.
+    """
+
+    mask_token: str | None  # what a hidden word becomes; None deletes it
+    tidy_spaces: bool  # a deleted word takes its space along, and no two words ever run together
     words_per_batch: int
+
+    @functools.cached_property
+    def features(self) -> Features:
+        budget = usual_budget(len(self.split.names), _LEAST_DEFAULT_BUDGET)
+        return self._features(default_budget=budget, cheap=True)
 
     @property
     def shape(self) -> tuple[int, ...]:
         return (len(self.split.spans),)
 
-    @property
-    def cheap(self) -> bool:
-        return True
-
-    @property
-    def default_budget(self) -> int:
-        return max(2048, 20 * self.n_features)
-
     def batch_size(self, device: torch.device) -> int:
-        return max(1, self.words_per_batch // self.shape[0])
+        return max(1, self.words_per_batch // len(self.split.spans))
 
     def order(self, masks: Tensor) -> Tensor | None:
         """The longest first, since a function that pads its batch then pads little."""
-        if self.stand_in is not None:
+        if self.mask_token is not None:
             return None
-        return torch.from_numpy((~masks.numpy()[:, self._owners]).sum(1).argsort(kind="stable"))
-
-    @functools.cached_property
-    def _owners(self) -> Any:
-        return np.array([span.feature for span in self.split.spans])
-
-    @functools.cached_property
-    def _forms(self) -> Any:
-        """Each span with what precedes it, `[4, spans]`: hidden, kept, kept after a deletion, and kept first."""
-        forms, end = [], 0
-        for start, stop, _ in self.split.spans:
-            gap, piece, end = self.text[end:start], self.text[start:stop], stop
-            if self.stand_in is not None:
-                spaced = self.tidy and joins_a_word(self.stand_in)  # or it would become part of the word beside it
-                before = " " * (spaced and not gap and start > 0)
-                after = " " * (spaced and stop < len(self.text) and joins_a_word(self.text[stop]))
-                forms.append([gap + before + self.stand_in + after, *[gap + piece] * 3])
-            elif not self.tidy or gap not in ("", " "):
-                forms.append([gap, *[gap + piece] * 3])
-            else:
-                apart = " " + piece if gap or joins_a_word(piece) else piece
-                forms.append(["", gap + piece, apart, piece if forms else gap + piece])
-        return np.array(forms, object).T
+        n_deleted = (~masks.numpy()[:, self._span_features]).sum(1)
+        return torch.from_numpy(n_deleted.argsort(kind="stable"))
 
     def renderer(self, format: Format) -> Callable[[Rows], list[str]]:
-        tail, places = self.text[self.split.spans[-1].stop :], np.arange(len(self._owners))
+        ending = self.text[self.split.spans[-1].stop : self.read[1]]
+        every_span = np.arange(len(self.split.spans))
 
         def render(rows: Rows) -> list[str]:
-            kept = rows.on_host.numpy()[:, self._owners]
-            form = kept.astype(np.intp)
-            form[:, 1:] += kept[:, 1:] & ~kept[:, :-1]
-            form[np.arange(len(kept)), kept.argmax(1)] = 3 * kept.any(1)
-            return ["".join(pieces) + tail for pieces in self._forms[form, places].tolist()]
+            kept = rows.host_masks.numpy()[:, self._span_features]  # [B, spans]
+            # Each span's case is an index into its _Spellings: 0 if hidden, 1 if kept, 2 if kept after a hidden one.
+            cases = kept.astype(np.intp)
+            cases[:, 1:] += kept[:, 1:] & ~kept[:, :-1]
+            first_kept = kept.argmax(1)
+            cases[np.arange(len(kept)), first_kept] = np.where(kept.any(1), _KEPT_FIRST, 0)
+            pieces_by_row = self._spellings[cases, every_span].tolist()
+            return ["".join(pieces) + ending for pieces in pieces_by_row]
 
         return render
 
     def join(self, parts: Sequence[list[str]]) -> list[str]:
-        return [text for part in parts for text in part]
+        return list(itertools.chain.from_iterable(parts))
+
+    @functools.cached_property
+    def _span_features(self) -> NDArray[np.intp]:
+        return np.array([span.feature for span in self.split.spans])
+
+    @functools.cached_property
+    def _spellings(self) -> NDArray[Any]:
+        """The strings of each span's `_Spellings`, as `[4, spans]`."""
+        spellings = []
+        previous_stop = 0
+        for index, (start, stop, _) in enumerate(self.split.spans):
+            gap = self.text[previous_stop:start]
+            piece = self.text[start:stop]
+            previous_stop = stop
+
+            kept = gap + piece
+            if self.mask_token is not None:
+                hidden = gap + self._spaced(self.mask_token, gap, start, stop)
+                spellings.append(_Spellings(hidden, kept, kept, kept))
+            elif self.tidy_spaces and gap in ("", " "):
+                spellings.append(_deleted_with_its_space(gap, piece, starts_text=index == 0))
+            else:  # the gap stays, as it may be a line break or the user's own separator
+                spellings.append(_Spellings(gap, kept, kept, kept))
+        return np.array(spellings, object).T
+
+    def _spaced(self, mask_token: str, gap: str, start: int, stop: int) -> str:
+        """The mask token for a span, with a space on each side where it would become part of the next word."""
+        if not (self.tidy_spaces and joins_a_word(mask_token)):
+            return mask_token
+        if start > 0 and not gap:
+            mask_token = " " + mask_token
+        if stop < self.read[1] and joins_a_word(self.text[stop]):
+            mask_token = mask_token + " "
+        return mask_token
+
+
+def _deleted_with_its_space(gap: str, piece: str, starts_text: bool) -> _Spellings:
+    """The spellings of a span whose gap is one space or nothing."""
+    kept = gap + piece
+    kept_after_hidden = kept
+    if joins_a_word(piece):  # deleting the hyphen from "well-made" must not give "wellmade"
+        kept_after_hidden = " " + piece
+    kept_first = kept if starts_text else piece
+    return _Spellings("", kept, kept_after_hidden, kept_first)
+
+
+class StringMaskerBuilder:
+    """Makes each text's `StringMasker`. `max_length` is in words."""
+
+    def __init__(
+        self, splitter: Splitter, mask_token: str | None, max_length: int | None, *, is_scikit_learn: bool
+    ) -> None:
+        self._splitter = splitter
+        self._mask_token = mask_token
+        self._max_length = max_length
+        self._words_per_batch = _WORDS_PER_SCIKIT_LEARN_BATCH if is_scikit_learn else _WORDS_PER_BATCH
+        self._masking = masking_record(splitter, mask_token, max_length)
+
+    def build(self, text: str) -> StringMasker:
+        read_text = self._truncated(text)
+        spans = find_spans(read_text, self._splitter)
+        return StringMasker(
+            text=text,
+            read=(0, len(read_text)),
+            split=as_features(read_text, spans, self._splitter),
+            masking=self._masking,
+            mask_token=self._mask_token,
+            tidy_spaces=not callable(self._splitter),  # whatever lies between a user's own spans stays as it is
+            words_per_batch=self._words_per_batch,
+        )
+
+    def _truncated(self, text: str) -> str:
+        if self._max_length is None:
+            return text
+        words = find_spans(text, "words")
+        if len(words) <= self._max_length:
+            return text
+        _, stop = words[self._max_length - 1]
+        return text[:stop]
