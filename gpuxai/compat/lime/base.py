@@ -9,24 +9,36 @@ from numpy.typing import NDArray
 
 from gpuxai.core.checks import one_of, whole_number
 from gpuxai.core.explanation import Explanation
-from gpuxai.engine.model import Model
-from gpuxai.engine.outputs import to_scores
-from gpuxai.explainers.base import Explainer
+from gpuxai.core.targets import Column
+from gpuxai.explainers.explainer import Explainer
+from gpuxai.io.arrays import plain
 from gpuxai.methods import Lime
+from gpuxai.models import adapt
+from gpuxai.models.scores import to_scores
 
 Array = NDArray[Any]
 Predict = Callable[[Any], Any]
 Weights = list[tuple[Any, Any]]  # (feature id, weight), greatest absolute weight first
 
+# From lime's `feature_selection` to the `selection` of `gpuxai.Lime`.
 _SELECTIONS = {"auto": "auto", "forward_selection": "forward", "highest_weights": "highest_weights", "none": "auto"}
 
 
 def refuse(option: str, remedy: str) -> NotImplementedError:
+    """The error to raise for one of lime's options that is not supported."""
     return NotImplementedError(f"gpuxai.compat.lime does not support {option}. {remedy}")
 
 
 class Fitted:
-    """lime's fields for the linear fits of one input. `native` is the `gpuxai.Explanation`, with its error bars."""
+    """lime's fields for the linear fits of one input.
+
+    Attributes:
+        local_exp, intercept: the weights and the intercept for each label.
+        top_labels: the labels with the greatest scores, best first, if those were asked for.
+        score, local_pred: one fit's R², and its value on the input. As in lime, that fit is for the best of
+            `top_labels`, or else for the last label.
+        native: the `gpuxai.Explanation`, with its error bars.
+    """
 
     native: Explanation
 
@@ -46,17 +58,10 @@ class Fitted:
         return self.local_exp[label]
 
 
-class ByColumn(Explainer):
-    """lime's labels are columns of the scores, whatever an estimator calls its classes."""
-
-    def _unambiguous(self, target: Any) -> Any:
-        return target
-
-
 class LimeBase:
-    """The options of the fit."""
+    """The options of the fit, which all three of lime's explainers take."""
 
-    _metric = "cosine"
+    _metric = "cosine"  # lime's default `distance_metric` for this kind of input, and the only one supported
 
     def __init__(
         self, kernel_width: float | None, kernel: Any, verbose: bool, feature_selection: str, random_state: Any
@@ -66,29 +71,42 @@ class LimeBase:
         if feature_selection == "lasso_path":
             raise refuse("feature_selection='lasso_path'", "Use 'forward_selection' or 'highest_weights'.")
         one_of("feature_selection", feature_selection, _SELECTIONS)
-        self._kernel_width = Lime(kernel_width=kernel_width).kernel_width
-        self.verbose, self.feature_selection = verbose, feature_selection
-        if isinstance(random_state, np.random.RandomState):
-            random_state = random_state.randint(1 << 31)
-        self.seed = 0 if random_state is None else whole_number("random_state", random_state, 0)
+        self._kernel_width = Lime(kernel_width=kernel_width).kernel_width  # so that a bad one is reported now
+        self.verbose = verbose
+        self.feature_selection = feature_selection
+        self.seed = _as_seed(random_state)
 
     def _method(self, num_features: int, distance_metric: str, model_regressor: Any) -> Lime:
+        """The method for these arguments of `explain_instance`."""
         if model_regressor is not None:
             raise refuse("model_regressor", "Leave it out: the fit is weighted least squares.")
         if distance_metric != self._metric:
             raise refuse(f"distance_metric={distance_metric!r}", f"Use {self._metric!r}, and tune kernel_width.")
-        top_k = None if self.feature_selection == "none" else whole_number("num_features", num_features, 1)
+        top_k = None
+        if self.feature_selection != "none":
+            top_k = whole_number("num_features", num_features, 1)
         return Lime(kernel_width=self._kernel_width, top_k=top_k, selection=_SELECTIONS[self.feature_selection])
 
     def _fill(self, result: Fitted, native: Explanation, ranked: bool, ids: Array | None = None) -> None:
-        """`ranked` targets are the top labels, best first. `ids` are what the user calls the features."""
-        values, rows = native.values.double().numpy(), range(len(native.targets))
+        """Set a result's fields from gpuxai's explanation.
+
+        Args:
+            ranked: the targets are the top labels, best first.
+            ids: what the user calls each feature; by default its index.
+        """
         result.native = native
-        result.top_labels = list(np.array(native.targets)) if ranked else None
-        for row in reversed(rows) if ranked else rows:  # lime's order, in which the last sets score and local_pred
+        values = native.values.double().numpy()
+        if ids is None:
+            ids = np.arange(values.shape[1])
+        rows = list(range(len(native.targets)))
+        if ranked:
+            result.top_labels = list(np.array(native.targets))
+            rows.reverse()  # lime fits the best label last, and the last fit sets score and local_pred
+
+        for row in rows:
             label = native.targets[row]
-            order = np.argsort(-np.abs(values[row]), kind="stable")[: native.record.options["top_k"]]
-            result.local_exp[label] = list(zip(order if ids is None else ids[order], values[row, order], strict=True))
+            greatest = np.argsort(-np.abs(values[row]), kind="stable")[: native.record.options["top_k"]]
+            result.local_exp[label] = list(zip(ids[greatest], values[row, greatest], strict=True))
             result.intercept[label] = np.float64(native.base[row].item())
             result.local_pred = result.intercept[label] + values[row].sum(keepdims=True)
             result.score = 0.0 if native.fidelity is None else float(native.fidelity[row])
@@ -99,9 +117,19 @@ class LimeBase:
                 )
 
 
+def _as_seed(random_state: Any) -> int:
+    if random_state is None:
+        return 0
+    if isinstance(random_state, np.random.RandomState):
+        random_state = random_state.randint(1 << 31)
+    return whole_number("random_state", random_state, 0)
+
+
 def class_scores(predict: Predict, inputs: Any) -> Array:
     """All of a classifier's scores on unchanged inputs, `[N, C]`. An explanation keeps only those of its targets."""
-    with Model(predict).evaluating(torch.device("cpu")):
+    if not callable(predict):
+        raise TypeError(f"The model must be a callable, not a {type(predict).__name__}. Pass its predict function.")
+    with adapt(predict).inference_mode(torch.device("cpu")):
         returned = predict(inputs)
     if getattr(returned, "ndim", 2) < 2 and np.prod(returned.shape) == len(inputs):
         raise refuse(
@@ -109,19 +137,26 @@ def class_scores(predict: Predict, inputs: Any) -> Array:
             "Pass a function that gives a score for each class, such as predict_proba; for a table, mode='regression'.",
         )
     scores = to_scores(returned, len(inputs)).detach().cpu()
-    return (scores.float() if scores.dtype == torch.bfloat16 else scores).numpy().copy()
+    if scores.dtype == torch.bfloat16:  # NumPy has no such dtype
+        scores = scores.float()
+    return scores.numpy().copy()  # the model may write into the same array on its next call
 
 
 def choose_labels(scores: Array, labels: Iterable[int], top_labels: int | None) -> list[int]:
-    if not top_labels:
-        return list(labels)
-    best: list[int] = scores.argsort()[::-1][: whole_number("top_labels", top_labels, 1)].tolist()
-    return best
+    """The targets for one input, whose scores are `[C]`.
+
+    lime's labels are columns of the scores, whatever an estimator calls its classes.
+    """
+    if top_labels:
+        labels = scores.argsort()[::-1][: whole_number("top_labels", top_labels, 1)]
+    # A label that is no integer is passed on as it is, for the explainer to look up or refuse.
+    return [Column(label) if type(label) is int else label for label in map(plain, labels)]
 
 
 def explain_all(
     explainer: Explainer, inputs: Sequence[Any], targets: Sequence[list[int]], method: Lime, num_samples: int, seed: int
 ) -> list[Explanation]:
+    """An explanation of each input. Several inputs share the model's batches."""
     budget = whole_number("num_samples", num_samples, 1)
     if len(inputs) == 1:
         return [explainer.explain(inputs[0], method, target=targets[0], budget=budget, seed=seed)]
@@ -129,10 +164,11 @@ def explain_all(
 
 
 def name_classes(explainer: Explainer, class_names: Iterable[Any] | None, n_classes: int) -> list[Any]:
-    """The names that a result shows, which the native explainer learns too."""
-    names = list(map(str, range(n_classes)) if class_names is None else class_names)
+    """The names that a result shows. If the user gave them, the explainer is given them too."""
+    if class_names is None:
+        return [str(label) for label in range(n_classes)]
+    names = list(class_names)
     if len(names) < n_classes:
         raise ValueError(f"There are {len(names)} class_names for {n_classes} classes. Give one name for each.")
-    if class_names is not None:
-        explainer.class_names = tuple(map(str, names[:n_classes]))
+    explainer.class_names = tuple(map(str, names[:n_classes]))
     return names

@@ -18,6 +18,10 @@ from gpuxai.plots.text import printable
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
+_MOST_CLASSES_SHOWN = 5  # among a page's prediction probabilities
+_MOST_NAME_CHARACTERS = 48  # beside a figure's bar
+_MOST_TITLE_CHARACTERS = 80
+
 
 class DomainMapper(ABC):
     """Names the features of one input, and shows it. Each kind of input has its own keywords."""
@@ -35,14 +39,19 @@ class Explanation(Fitted):
     """The weights of a text's words or a row's columns. A regression has them under label 1, and negated under 0."""
 
     dummy_label = 1
-    predict_proba: Array  # classification only
-    predicted_value: float  # these three are for regression only
+
+    # A classification has this,
+    predict_proba: Array
+    # and a regression has these.
+    predicted_value: float
     min_value: float
     max_value: float
 
     def __init__(self, domain_mapper: DomainMapper, mode: str, class_names: list[Any]) -> None:
         super().__init__()
-        self.domain_mapper, self.mode, self.class_names = domain_mapper, mode, class_names
+        self.domain_mapper = domain_mapper
+        self.mode = mode
+        self.class_names = class_names
 
     def available_labels(self) -> list[int]:
         if self.mode == "regression":
@@ -55,11 +64,15 @@ class Explanation(Fitted):
 
     def as_list(self, label: int = 1, **kwargs: Any) -> list[tuple[str, float]]:
         """(name, weight) pairs, greatest absolute weight first. For a text, `positions=True` adds each offset."""
-        weights = self._weights(self.dummy_label if self.mode == "regression" else label)
-        return [(name, float(weight)) for name, weight in self.domain_mapper.map_exp_ids(weights, **kwargs)]
+        if self.mode == "regression":
+            label = self.dummy_label
+        named = self.domain_mapper.map_exp_ids(self._weights(label), **kwargs)
+        return [(name, float(weight)) for name, weight in named]
 
     def _title(self, label: int) -> str:
-        return "Local explanation" + ("" if self.mode == "regression" else f" for class {self.class_names[label]}")
+        if self.mode == "regression":
+            return "Local explanation"
+        return f"Local explanation for class {self.class_names[label]}"
 
     def as_pyplot_figure(self, label: int = 1, figsize: tuple[float, float] | None = None, **kwargs: Any) -> Figure:
         """The weights of `as_list` as bars, in lime's colours: green for, and red against."""
@@ -67,12 +80,14 @@ class Explanation(Fitted):
         from gpuxai.plots.figure import draw_bars
 
         names, weights = zip(*self.as_list(label, **kwargs), strict=True)
-        with canvas(None, *(figsize or (6.4, max(3.2, 1.4 + 0.25 * len(names)))), keep_open=True) as figure:
+        bar_names = [printable(name, _MOST_NAME_CHARACTERS) for name in names]
+        width, height = figsize or _figure_size(len(names))
+        with canvas(None, width, height, keep_open=True) as figure:
             axes = figure.subplots()
-            bars = draw_bars(axes, [printable(name, 48) for name in names], weights, [], "weight")
+            bars = draw_bars(axes, bar_names, weights, [], "weight")
             for bar, weight in zip(bars, weights, strict=True):
                 bar.set_facecolor("tab:green" if weight > 0 else "tab:red")
-            axes.set_title(printable(self._title(label), 80))
+            axes.set_title(printable(self._title(label), _MOST_TITLE_CHARACTERS))
         return figure
 
     def as_html(
@@ -88,17 +103,30 @@ class Explanation(Fitted):
         """
         panels = []
         if self.mode == "regression":
-            shown, row = [self.dummy_label], 0
-            values = [("min", self.min_value), ("predicted", self.predicted_value), ("max", self.max_value)]
-            panels += [markup.bars("Predicted value", values, signed=False)] * bool(show_predicted_value)
+            labels = [self.dummy_label]
+            if show_predicted_value:
+                panels.append(self._predicted_value_panel())
         else:
-            shown = list(() if labels is None else labels) or self.available_labels()
-            self._weights(shown[0])
-            row, best = self.native.row(shown[0]), (-self.predict_proba).argsort(kind="stable")[:5]
-            values = [(self.class_names[label], self.predict_proba[label]) for label in best]
-            panels += [markup.bars("Prediction probabilities", values, signed=False)] * bool(predict_proba)
-        panels += [markup.bars(self._title(label), self.as_list(label), signed=True) for label in shown]
-        return markup.page([*panels, self.domain_mapper.html(self.native, row, self.local_exp[shown[0]], **kwargs)])
+            labels = [] if labels is None else list(labels)
+            labels = labels or self.available_labels()
+            if predict_proba:
+                panels.append(self._probabilities_panel())
+        for label in labels:
+            weights = self.as_list(label)
+            panels.append(markup.bars(self._title(label), weights, signed=True))
+
+        native_row = 0 if self.mode == "regression" else self.native.row(labels[0])
+        panels.append(self.domain_mapper.html(self.native, native_row, self.local_exp[labels[0]], **kwargs))
+        return markup.page(panels)
+
+    def _predicted_value_panel(self) -> str:
+        values = [("min", self.min_value), ("predicted", self.predicted_value), ("max", self.max_value)]
+        return markup.bars("Predicted value", values, signed=False)
+
+    def _probabilities_panel(self) -> str:
+        likeliest = (-self.predict_proba).argsort(kind="stable")[:_MOST_CLASSES_SHOWN]
+        values = [(self.class_names[label], self.predict_proba[label]) for label in likeliest]
+        return markup.bars("Prediction probabilities", values, signed=False)
 
     def save_to_file(self, file_path: str | os.PathLike[str], *args: Any, **kwargs: Any) -> None:
         """Write `as_html`, whose arguments follow the path."""
@@ -113,3 +141,8 @@ class Explanation(Fitted):
         except ModuleNotFoundError:
             raise ImportError("show_in_notebook needs IPython. Outside a notebook, use save_to_file.") from None
         display.display(display.HTML(self.as_html(*args, **kwargs)))
+
+
+def _figure_size(n_bars: int) -> tuple[float, float]:
+    """In inches: Matplotlib's usual width, and a height that gives each bar a quarter of an inch."""
+    return 6.4, max(3.2, 1.4 + 0.25 * n_bars)

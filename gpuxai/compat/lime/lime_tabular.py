@@ -1,6 +1,5 @@
 """lime's explainer of tables."""
 
-import copy
 import math
 import warnings
 from collections.abc import Iterable, Mapping, Sequence
@@ -13,7 +12,6 @@ from torch import Tensor
 from gpuxai.compat.lime import markup
 from gpuxai.compat.lime.base import (
     Array,
-    ByColumn,
     LimeBase,
     Predict,
     Weights,
@@ -23,21 +21,24 @@ from gpuxai.compat.lime.base import (
     name_classes,
     refuse,
 )
+from gpuxai.compat.lime.cell_names import CellNamer
 from gpuxai.compat.lime.explanation import DomainMapper, Explanation
 from gpuxai.core.checks import one_of
 from gpuxai.core.explanation import Explanation as Native
-from gpuxai.engine.model import Model
-from gpuxai.engine.outputs import to_scores
-from gpuxai.explainers.base import Explainer
-from gpuxai.explainers.table import TabularExplainer
+from gpuxai.core.model import ModelAdapter
+from gpuxai.explainers.explainer import Explainer
 from gpuxai.io.arrays import as_array, is_frame
-from gpuxai.maskers.table.bins import bin_edges
+from gpuxai.maskers import Table
+from gpuxai.methods import Lime
+from gpuxai.models.scores import to_scores
 
-_BINS = {"quartile": 4, "decile": 10}
+_N_BINS = {"quartile": 4, "decile": 10}
 
 
 @dataclass(frozen=True)
 class TableDomainMapper(DomainMapper):
+    """One row's cells, by column."""
+
     feature_names: Sequence[str]
     feature_values: Sequence[str]
     discretized_feature_names: Sequence[str]
@@ -46,26 +47,27 @@ class TableDomainMapper(DomainMapper):
         return [(self.discretized_feature_names[id_], weight) for id_, weight in exp]
 
     def html(self, native: Native, row: int, exp: Weights, show_table: bool = True, show_all: bool = False) -> str:
-        weights = (dict.fromkeys(range(len(self.feature_names)), 0.0) if show_all else {}) | dict(exp)
-        cells = [(self.feature_names[id_], self.feature_values[id_], weight) for id_, weight in weights.items()]
-        return markup.row(cells) if show_table else ""
+        if not show_table:
+            return ""
+        weights = dict(exp)
+        ids = range(len(self.feature_names)) if show_all else weights
+        return markup.row((self.feature_names[id_], self.feature_values[id_], weights.get(id_, 0.0)) for id_ in ids)
 
 
-class _Binned(ByColumn, TabularExplainer):
-    """lime is given the data once and a model with each row, so one binning serves many models."""
+class _ArrayTable(Table):
+    """lime gives every predict function arrays, even one that is a module."""
 
-    def of(self, predict: Predict) -> Self:
-        explainer = copy.copy(self)
-        explainer._binning = self._binning
-        Explainer.__init__(explainer, predict, Model(predict, precision="full"), None)
-        return explainer
+    def bind(self, model: ModelAdapter, *, compiled: bool) -> Self:
+        return self
 
 
 class _Regressor:
-    """Notes the range of a regressor's outputs, which lime reports."""
+    """Calls a regressor, and notes the range of its outputs, which lime reports."""
 
     def __init__(self, predict: Predict) -> None:
-        self._predict, self.low, self.high = predict, math.inf, -math.inf
+        self._predict = predict
+        self.low = math.inf
+        self.high = -math.inf
 
     def __call__(self, rows: Array) -> Tensor:
         outputs = to_scores(self._predict(rows), len(rows))
@@ -74,14 +76,15 @@ class _Regressor:
                 f"With mode='regression' the model must return one number for each row, not {outputs.shape[1]}. "
                 "Pass a function that picks one, or use mode='classification'."
             )
-        self.low, self.high = min(self.low, float(outputs.min())), max(self.high, float(outputs.max()))
+        self.low = min(self.low, float(outputs.min()))
+        self.high = max(self.high, float(outputs.max()))
         return outputs
 
 
 class LimeTabularExplainer(LimeBase):
-    """`lime.lime_tabular.LimeTabularExplainer`, on `gpuxai.TabularExplainer`.
+    """`lime.lime_tabular.LimeTabularExplainer`, on `gpuxai.maskers.Table`.
 
-    The data are numbers. `categorical_features` are the places of columns that hold codes, and
+    The data are numbers. `categorical_features` are the indices of columns that hold codes, and
     `categorical_names[column][code]` names each. Other columns are cut at their quartiles or deciles.
     """
 
@@ -108,7 +111,7 @@ class LimeTabularExplainer(LimeBase):
     ) -> None:
         super().__init__(kernel_width, kernel, verbose, feature_selection, random_state)
         one_of("mode", mode, ("classification", "regression"))
-        if not isinstance(discretizer, str) or discretizer not in _BINS:
+        if not isinstance(discretizer, str) or discretizer not in _N_BINS:
             raise refuse(f"discretizer={discretizer!r}", "Use 'quartile' or 'decile'.")
         if sample_around_instance:
             raise refuse("sample_around_instance", "Leave it out: it has no effect on columns that are cut into bins.")
@@ -116,46 +119,32 @@ class LimeTabularExplainer(LimeBase):
             raise refuse("training_data_stats", "Give a sample of the rows as training_data.")
         if training_labels is not None:
             warnings.warn("training_labels has no effect on quartiles or deciles. Leave it out.", stacklevel=2)
-        self.mode, self.class_names = mode, class_names
-        self.categorical_features = [] if categorical_features is None else list(categorical_features)
-        self.categorical_names = {} if categorical_names is None else categorical_names
-        if not hasattr(self.categorical_names, "keys"):
-            raise TypeError("categorical_names must map a column's place to its names, as in {2: ['red', 'green']}.")
-        self._columns = list(training_data.columns) if is_frame(training_data) else None
+        self.mode = mode
+        self.class_names = class_names
+
         data = _as_numbers(training_data, "training_data")
         if data.ndim != 2:
             raise ValueError(f"training_data must be a table, [rows, columns], not of shape {list(data.shape)}.")
-        places = range(data.shape[1])
-        self.feature_names = list(map(str, (self._columns or places) if feature_names is None else feature_names))
-        if len(self.feature_names) != len(places):
-            raise ValueError(
-                f"There are {len(self.feature_names)} feature_names for {len(places)} columns. Give one each."
-            )
-        if unknown := [column for column in self.categorical_features if column not in places]:
-            raise ValueError(
-                f"categorical_features has {unknown[0]!r}. Give places of columns, from 0 to {places[-1]}."
-            )
-        if unused := [column for column in self.categorical_names if column not in self.categorical_features]:
-            warnings.warn(
-                f"categorical_names has no effect on column {unused[0]!r}. Add its place to categorical_features.",
-                stacklevel=2,
-            )
-        if not discretize_continuous and len(set(self.categorical_features)) < len(places):
+        n_columns = data.shape[1]
+        self._frame_columns = list(training_data.columns) if is_frame(training_data) else None
+        self.feature_names = _feature_names(feature_names, self._frame_columns, n_columns)
+        self.categorical_features = [] if categorical_features is None else list(categorical_features)
+        self.categorical_names = {} if categorical_names is None else categorical_names
+        _check_categorical(self.categorical_features, self.categorical_names, n_columns)
+        if not discretize_continuous and len(set(self.categorical_features)) < n_columns:
             raise refuse("discretize_continuous=False", "Leave it out, or use discretizer='decile' for finer bins.")
-        self._binned = _Binned(
-            len,
+
+        # lime is given the data once and a model with each row, so this one table and its bins serve every model.
+        n_bins = _N_BINS[discretizer]
+        self._table = _ArrayTable(
             data,
-            feature_names=self.feature_names if len(set(self.feature_names)) == len(places) else None,
+            feature_names=self.feature_names if _are_distinct(self.feature_names) else None,  # lime allows repeats
             categorical=self.categorical_features,
-            n_bins=_BINS[discretizer],
+            n_bins=n_bins,
         )
-        # Each value of a column with one or two is a bin, which lime nonetheless names by its range.
-        self._edges, self._values = list(self._binned._binning.edges), {}
-        for place in places:
-            if self._edges[place] is None and place not in self.categorical_features:
-                values = data[np.isfinite(data[:, place]), place]
-                self._values[place] = distinct = np.unique(values)
-                self._edges[place] = bin_edges(values, _BINS[discretizer]) if len(distinct) > 1 else distinct
+        self._namer = CellNamer(
+            data, self._table.binning, n_bins, self.feature_names, self.categorical_features, self.categorical_names
+        )
 
     def explain_instance(
         self,
@@ -171,12 +160,12 @@ class LimeTabularExplainer(LimeBase):
     ) -> Explanation:
         """Explain a row. `predict_fn` gets float64 arrays `[N, columns]`. `top_labels` overrides `labels`."""
         options = labels, top_labels, num_features, num_samples, distance_metric, model_regressor, sampling_method
-        return self._explain_all([data_row], predict_fn, *options)[0]
+        return self.explain_instances([data_row], predict_fn, *options)[0]
 
-    def _explain_all(
+    def explain_instances(
         self,
         data_rows: Sequence[Any],
-        predict: Predict,
+        predict_fn: Predict,
         labels: Iterable[int] = (1,),
         top_labels: int | None = None,
         num_features: int = 10,
@@ -185,60 +174,97 @@ class LimeTabularExplainer(LimeBase):
         model_regressor: Any = None,
         sampling_method: str = "gaussian",
     ) -> list[Explanation]:
+        """`explain_instance` for several rows, which share the model's batches. lime has no such method."""
         method = self._method(num_features, distance_metric, model_regressor)
         if sampling_method != "gaussian":
             raise refuse(f"sampling_method={sampling_method!r}", "Leave it out: it has no effect on bins.")
         rows = [self._as_row(row) for row in data_rows]
-        regressor = _Regressor(predict) if self.mode == "regression" else None
-        explainer = self._binned.of(regressor or predict)
-        if regressor:
-            names, targets = ["negative", "positive"], [[0]] * len(rows)
-        else:
-            scores = class_scores(predict, np.stack(rows))
-            names = name_classes(explainer, self.class_names, scores.shape[1])
-            targets = [choose_labels(own, labels, top_labels) for own in scores]
+        if self.mode == "regression":
+            return self._explain_regression(rows, predict_fn, method, num_samples)
+
+        explainer = Explainer(predict_fn, self._table)
+        scores = class_scores(predict_fn, np.stack(rows))
+        class_names = name_classes(explainer, self.class_names, scores.shape[1])
+        targets = [choose_labels(row_scores, labels, top_labels) for row_scores in scores]
+        natives = explain_all(explainer, rows, targets, method, num_samples, self.seed)
+
         results = []
-        for place, native in enumerate(explain_all(explainer, rows, targets, method, num_samples, self.seed)):
-            results.append(result := Explanation(self._mapper(rows[place]), self.mode, names))
-            self._fill(result, native, bool(top_labels) and not regressor)
-            if regressor:
-                result.predicted_value = np.float64(native.prediction.item())
-                result.min_value, result.max_value = np.float64(regressor.low), np.float64(regressor.high)
-                result.intercept[1], result.local_exp[1] = result.intercept[0], result.local_exp[0]
-                result.local_exp[0] = [(id_, -weight) for id_, weight in result.local_exp[1]]
-            else:
-                result.predict_proba = scores[place]
+        for row, row_scores, native in zip(rows, scores, natives, strict=True):
+            result = Explanation(self._domain_mapper(row), self.mode, class_names)
+            self._fill(result, native, ranked=bool(top_labels))
+            result.predict_proba = row_scores
+            results.append(result)
+        return results
+
+    def _explain_regression(
+        self, rows: Sequence[Array], predict_fn: Predict, method: Lime, num_samples: int
+    ) -> list[Explanation]:
+        regressor = _Regressor(predict_fn)
+        targets = [[0]] * len(rows)
+        natives = explain_all(Explainer(regressor, self._table), rows, targets, method, num_samples, self.seed)
+
+        results = []
+        for row, native in zip(rows, natives, strict=True):
+            result = Explanation(self._domain_mapper(row), self.mode, ["negative", "positive"])
+            self._fill(result, native, ranked=False)
+            result.predicted_value = np.float64(native.prediction.item())
+            result.min_value = np.float64(regressor.low)
+            result.max_value = np.float64(regressor.high)
+            # lime holds a regression's weights under label 1, and their negatives under label 0.
+            result.intercept[1] = result.intercept[0]
+            result.local_exp[1] = result.local_exp[0]
+            result.local_exp[0] = [(id_, -weight) for id_, weight in result.local_exp[1]]
+            results.append(result)
         return results
 
     def _as_row(self, row: Any) -> Array:
-        columns = self._columns or self.feature_names
-        if hasattr(row, "iloc") and set(columns) <= set(row.keys()) and len(set(columns)) == len(columns):
-            row = row[columns]
-        numbers, width = _as_numbers(row, "data_row"), len(self.feature_names)
-        if numbers.shape not in ((width,), (1, width)):
-            raise ValueError(f"data_row has shape {list(numbers.shape)}. Give one row of {width} numbers.")
+        """A row as `[columns]` float64. A Series or DataFrame that has the columns' names is aligned by them."""
+        names = self._frame_columns or self.feature_names
+        if hasattr(row, "iloc") and set(names) <= set(row.keys()) and _are_distinct(names):
+            row = row[names]
+        numbers = _as_numbers(row, "data_row")
+        n_columns = len(self.feature_names)
+        if numbers.shape not in ((n_columns,), (1, n_columns)):
+            raise ValueError(f"data_row has shape {list(numbers.shape)}. Give one row of {n_columns} numbers.")
         return numbers.ravel()
 
-    def _mapper(self, row: Array) -> TableDomainMapper:
-        described = [self._describe(place, value) for place, value in enumerate(row.tolist())]
-        return TableDomainMapper(*map(list, zip(*described, strict=True)))
+    def _domain_mapper(self, row: Array) -> TableDomainMapper:
+        cells = [self._namer.name_cell(column, value) for column, value in enumerate(row.tolist())]
+        return TableDomainMapper(
+            feature_names=[cell.name for cell in cells],
+            feature_values=[cell.value for cell in cells],
+            discretized_feature_names=[cell.condition for cell in cells],
+        )
 
-    def _describe(self, place: int, value: float) -> tuple[str, str, str]:
-        """A cell's name and value in lime's table, and the condition that its weight is for."""
-        name, edges, shown = self.feature_names[place], self._edges[place], f"{value:.2f}"
-        if math.isnan(value):
-            return name, shown, f"{name} is missing"
-        if edges is None:
-            code: Any = int(value) if value.is_integer() else value
-            condition = f"{name}={self.categorical_names[place][code] if place in self.categorical_names else code}"
-            return condition, "True", condition
-        # The model is given such a value itself, so its weight is not that of a range.
-        if self._binned._binning._is_far(place, value) or value not in self._values.get(place, [value]):
-            return name, shown, f"{name}={shown}"
-        above = int(edges.searchsorted(value))
-        if above == len(edges):
-            return name, shown, f"{name} > {edges[-1]:.2f}"
-        return name, shown, f"{edges[above - 1]:.2f} < " * (above > 0) + f"{name} <= {edges[above]:.2f}"
+
+def _are_distinct(names: Sequence[Any]) -> bool:
+    return len(set(names)) == len(names)
+
+
+def _feature_names(names: Iterable[Any] | None, frame_columns: list[Any] | None, n_columns: int) -> list[str]:
+    """The user's names, or else a DataFrame's, or else the columns' indices."""
+    if names is None:
+        names = frame_columns or range(n_columns)
+    strings = [str(name) for name in names]
+    if len(strings) != n_columns:
+        raise ValueError(f"There are {len(strings)} feature_names for {n_columns} columns. Give one each.")
+    return strings
+
+
+def _check_categorical(features: Sequence[int], names: Mapping[int, Any], n_columns: int) -> None:
+    if not hasattr(names, "keys"):
+        raise TypeError("categorical_names must map a column's index to its names, as in {2: ['red', 'green']}.")
+    unknown = [column for column in features if column not in range(n_columns)]
+    if unknown:
+        raise ValueError(
+            f"categorical_features has {unknown[0]!r}. Give indices of columns, from 0 to {n_columns - 1}."
+        )
+    unused = [column for column in names if column not in features]
+    if unused:
+        warnings.warn(
+            f"categorical_names has no effect on column {unused[0]!r}. Add its index to categorical_features.",
+            stacklevel=3,
+        )
 
 
 def _as_numbers(table: Any, option: str) -> Array:

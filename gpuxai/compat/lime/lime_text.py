@@ -1,5 +1,6 @@
 """lime's text explainer."""
 
+import itertools
 import re
 import warnings
 from collections.abc import Callable, Iterable, Sequence
@@ -12,7 +13,6 @@ import regex
 from gpuxai.compat.lime import markup
 from gpuxai.compat.lime.base import (
     Array,
-    ByColumn,
     LimeBase,
     Predict,
     Weights,
@@ -26,13 +26,16 @@ from gpuxai.core.checks import number_above
 from gpuxai.core.explanation import Explanation as Native
 from gpuxai.core.explanation import Text
 from gpuxai.explainers.text import TextExplainer
-from gpuxai.maskers.text.words import Split, as_features, find_spans
+from gpuxai.maskers.text.words import Bag, Offsets
 
-Spans = list[tuple[int, int]]
+# The default words are lime's, which are runs of letters, digits and underscores, with two changes. Combining marks
+# and joiners stay on their letters. An emoji, or a character of a script without spaces, is a word by itself.
+_STANDS_ALONE = r"[[\p{Han}\p{Hiragana}\p{Line_Break=SA}\p{Extended_Pictographic}\p{Regional_Indicator}]--[©®™]]"
+_LETTER_WITH_MARKS = r"[\p{L}\p{N}_][\p{M}\u200c\u200d]*"
+_WORD = regex.compile(rf"(?={_STANDS_ALONE})\X|(?:(?!{_STANDS_ALONE}){_LETTER_WITH_MARKS})+", regex.V1)
 
-# lime's words, but that marks stay on their letters, and that emoji and the characters of unspaced scripts stand alone.
-_ALONE = r"[[\p{Han}\p{Hiragana}\p{Line_Break=SA}\p{Extended_Pictographic}\p{Regional_Indicator}]--[©®™]]"
-_WORD = regex.compile(rf"(?={_ALONE})\X|(?:(?!{_ALONE})[\p{{L}}\p{{N}}_][\p{{M}}\u200c\u200d]*)+", regex.V1)
+_DISTANCE_SCALE = 100  # lime multiplies a text's cosine distances by this, so its kernel widths are as much greater
+_LEAST_KERNEL_WIDTH = 3  # on that scale
 
 
 @dataclass(frozen=True)
@@ -58,27 +61,22 @@ class IndexedString:
 
 @dataclass(frozen=True)
 class TextDomainMapper(DomainMapper):
+    """One text's words."""
+
     indexed_string: IndexedString
 
     def map_exp_ids(self, exp: Weights, positions: bool = False) -> list[tuple[str, float]]:
-        words = self.indexed_string
-        if positions:
-            return [(f"{words.word(id_)}_{'-'.join(map(str, words.string_position(id_)))}", w) for id_, w in exp]
-        return [(words.word(id_), weight) for id_, weight in exp]
+        """With `positions`, each word is followed by its offsets, as in "film_4-27"."""
+        named = []
+        for id_, weight in exp:
+            name = self.indexed_string.word(id_)
+            if positions:
+                name += "_" + "-".join(map(str, self.indexed_string.string_position(id_)))
+            named.append((name, weight))
+        return named
 
     def html(self, native: Native, row: int, exp: Weights, text: bool = True, opacity: bool = True) -> str:
         return markup.text(native, row, opacity) if text else ""
-
-
-class _PlaceExplainer(ByColumn, TextExplainer):
-    """One feature for each piece."""
-
-
-class _BagExplainer(ByColumn, TextExplainer):
-    """One feature for each distinct piece, whatever function finds the pieces."""
-
-    def _split(self, text: str) -> Split:
-        return as_features(text, find_spans(text, self._splitter), bag=True)
 
 
 class LimeTextExplainer(LimeBase):
@@ -101,14 +99,17 @@ class LimeTextExplainer(LimeBase):
         random_state: Any = None,
         char_level: bool = False,
     ) -> None:
-        width = number_above("kernel_width", kernel_width, 3) / 100  # lime measures texts in hundredths
+        width = number_above("kernel_width", kernel_width, _LEAST_KERNEL_WIDTH) / _DISTANCE_SCALE
         super().__init__(width, kernel, verbose, feature_selection, random_state)
         if bow and mask_string is not None:
             warnings.warn("mask_string has no effect while words are deleted. Pass bow=False with it.", stacklevel=2)
         if char_level and split_expression is not None:
             warnings.warn("split_expression has no effect with char_level=True. Leave one out.", stacklevel=2)
-        self.class_names, self.split_expression, self.char_level = class_names, split_expression, char_level
-        self.bow, self.mask_string = bow, mask_string
+        self.class_names = class_names
+        self.split_expression = split_expression
+        self.char_level = char_level
+        self.bow = bow
+        self.mask_string = mask_string
 
     def explain_instance(
         self,
@@ -123,12 +124,12 @@ class LimeTextExplainer(LimeBase):
     ) -> Explanation:
         """Explain a text. `classifier_fn` gets lists of strings. `top_labels` overrides `labels`."""
         options = labels, top_labels, num_features, num_samples, distance_metric, model_regressor
-        return self._explain_all([text_instance], classifier_fn, *options)[0]
+        return self.explain_instances([text_instance], classifier_fn, *options)[0]
 
-    def _explain_all(
+    def explain_instances(
         self,
         texts: Sequence[str],
-        predict: Predict,
+        classifier_fn: Predict,
         labels: Iterable[int] = (1,),
         top_labels: int | None = None,
         num_features: int = 10,
@@ -136,44 +137,64 @@ class LimeTextExplainer(LimeBase):
         distance_metric: str = "cosine",
         model_regressor: Any = None,
     ) -> list[Explanation]:
+        """`explain_instance` for several texts, which share the model's batches. lime has no such method."""
         method = self._method(num_features, distance_metric, model_regressor)
-        if wrong := [text for text in texts if not isinstance(text, str)]:
-            raise TypeError(f"A text to explain is a string, not a {type(wrong[0]).__name__}. Give one string.")
-        if self.bow:
-            explainer: TextExplainer = _BagExplainer(predict, features=self._spans)
-        else:
-            token = "\0" if self.mask_string is None and self.char_level else self.mask_string
-            explainer = _PlaceExplainer(predict, features=self._spans, fill="mask", mask_token=token)
-        scores = class_scores(predict, list(texts))
-        names = name_classes(explainer, self.class_names, scores.shape[1])
-        targets, results = [choose_labels(own, labels, top_labels) for own in scores], []
-        for native, own in zip(
-            explain_all(explainer, texts, targets, method, num_samples, self.seed), scores, strict=True
-        ):
+        for text in texts:
+            if not isinstance(text, str):
+                raise TypeError(f"A text to explain is a string, not a {type(text).__name__}. Give one string.")
+
+        explainer = self._explainer(classifier_fn)
+        scores = class_scores(classifier_fn, list(texts))
+        class_names = name_classes(explainer, self.class_names, scores.shape[1])
+        targets = [choose_labels(text_scores, labels, top_labels) for text_scores in scores]
+        natives = explain_all(explainer, texts, targets, method, num_samples, self.seed)
+
+        results = []
+        for text_scores, native in zip(scores, natives, strict=True):
             words = IndexedString(cast(Text, native.input), native.feature_names)
-            results.append(result := Explanation(TextDomainMapper(words), "classification", names))
-            result.predict_proba = own
-            self._fill(result, native, bool(top_labels))
+            result = Explanation(TextDomainMapper(words), "classification", class_names)
+            self._fill(result, native, ranked=bool(top_labels))
+            result.predict_proba = text_scores
+            results.append(result)
         return results
 
-    def _spans(self, text: str) -> Spans:
+    def _explainer(self, classifier_fn: Predict) -> TextExplainer:
+        if self.bow:
+            return TextExplainer(classifier_fn, features=Bag(self._spans))
+        mask_token = self.mask_string
+        if mask_token is None and self.char_level:
+            mask_token = "\0"  # lime's default for a hidden character
+        return TextExplainer(classifier_fn, features=self._spans, fill="mask", mask_token=mask_token)
+
+    def _spans(self, text: str) -> list[Offsets]:
         if self.char_level:
-            return [(place, place + 1) for place in range(len(text))]
+            return list(itertools.pairwise(range(len(text) + 1)))
         if self.split_expression is None:
             return [match.span() for match in _WORD.finditer(text)]
         if callable(self.split_expression):
-            return _locate(text, self.split_expression(text))
-        edges = [0, *(edge for gap in re.finditer(self.split_expression, text) for edge in gap.span()), len(text)]
-        return [(start, stop) for start, stop in zip(edges[::2], edges[1::2], strict=True) if start < stop]
+            return _spans_of_tokens(text, self.split_expression(text))
+        return _spans_between(text, self.split_expression)
 
 
-def _locate(text: str, tokens: Iterable[str]) -> Spans:
-    spans, stop = [], 0
+def _spans_between(text: str, separator: str) -> list[Offsets]:
+    """The parts of a text that lie between the matches of a regular expression."""
+    gaps = [match.span() for match in re.finditer(separator, text)]
+    starts = [0, *(gap_stop for _, gap_stop in gaps)]
+    stops = [*(gap_start for gap_start, _ in gaps), len(text)]
+    return [(start, stop) for start, stop in zip(starts, stops, strict=True) if start < stop]
+
+
+def _spans_of_tokens(text: str, tokens: Iterable[str]) -> list[Offsets]:
+    """Find each token in the text, after the one before it. Empty tokens are passed over."""
+    spans = []
+    stop = 0
     for token in filter(None, tokens):
-        if (start := text.find(token, stop)) < 0:
+        start = text.find(token, stop)
+        if start < 0:
             raise ValueError(
                 f"split_expression gave the token {token!r}, which does not come next in the text. "
                 "Return the text's own pieces, unchanged and in order."
             )
-        spans.append((start, stop := start + len(token)))
+        stop = start + len(token)
+        spans.append((start, stop))
     return spans

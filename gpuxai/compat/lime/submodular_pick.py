@@ -24,8 +24,8 @@ class SubmodularPick:
     Attributes:
         explanations: one for each candidate.
         sp_explanations: those picked, best first.
-        V: their places in `explanations`.
-        indices: each candidate's place in `data`.
+        V: their indices in `explanations`.
+        indices: each candidate's index in `data`.
     """
 
     def __init__(
@@ -45,28 +45,35 @@ class SubmodularPick:
                 "LimeTabularExplainer from gpuxai.compat.lime: the pick needs features that inputs have in common."
             )
         one_of("method", method, ("sample", "full"))
-        wanted = whole_number("num_exps_desired", num_exps_desired, 1)
-        count = data.shape[0] if hasattr(data, "shape") else len(data)
-        if not count:
+        n_wanted = whole_number("num_exps_desired", num_exps_desired, 1)
+        n_inputs = data.shape[0] if hasattr(data, "shape") else len(data)
+        if not n_inputs:
             raise ValueError("data is empty. Give the texts or rows to pick from.")
-        self.indices = list(range(count))
-        if method == "sample":
-            if whole_number("sample_size", sample_size, 1) > count:
-                warnings.warn(f"sample_size is more than the {count} inputs, so all are used.", stacklevel=2)
-            self.indices = np.random.default_rng(explainer.seed).permutation(count)[:sample_size].tolist()
-        if wanted > len(self.indices):
+
+        if method == "full":
+            self.indices = list(range(n_inputs))
+        else:
+            if whole_number("sample_size", sample_size, 1) > n_inputs:
+                warnings.warn(f"sample_size is more than the {n_inputs} inputs, so all are used.", stacklevel=2)
+            self.indices = np.random.default_rng(explainer.seed).permutation(n_inputs)[:sample_size].tolist()
+        if n_wanted > len(self.indices):
             warnings.warn(f"num_exps_desired is more than the {len(self.indices)} candidates.", stacklevel=2)
+            n_wanted = len(self.indices)
 
-        inputs = [getattr(data, "iloc", data)[index] for index in self.indices]
+        by_position = getattr(data, "iloc", data)  # pandas would otherwise look the indices up as labels
+        candidates = [by_position[index] for index in self.indices]
         options: dict[str, Any] = {"top_labels": 1, "num_features": num_features} | kwargs
-        self.explanations = explainer._explain_all(inputs, predict_fn, **options)
-        self.V = submodular_pick([_by_name(one) for one in self.explanations], min(wanted, len(inputs)))
-        self.sp_explanations = [self.explanations[place] for place in self.V]
+        self.explanations = explainer.explain_instances(candidates, predict_fn, **options)
+        self.V = submodular_pick([_weights_by_name(explanation) for explanation in self.explanations], n_wanted)
+        self.sp_explanations = [self.explanations[index] for index in self.V]
 
 
-def _by_name(explanation: Explanation) -> dict[Hashable, float]:
+def _weights_by_name(explanation: Explanation) -> dict[Hashable, float]:
+    """Summed over the explained labels. Inputs have a word or a condition in common by its name, and not its id."""
+    is_regression = explanation.mode == "regression"
+    labels = [explanation.dummy_label] if is_regression else explanation.available_labels()
     weights: dict[Hashable, float] = defaultdict(float)
-    for label in [1] if explanation.mode == "regression" else explanation.available_labels():
+    for label in labels:
         for name, weight in explanation.as_list(label):
             weights[name] += weight
     return weights

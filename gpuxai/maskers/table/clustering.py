@@ -15,6 +15,8 @@ def representatives(points: Tensor, weights: Tensor | None, count: int) -> tuple
     Returns:
         The indices of the chosen points, in order, and the share of all the `weights` that lies in each one's cluster.
     """
+    # A saved run resumes only with the same summary, so this must stay SciPy's k-means. From the same start,
+    # scikit-learn's often chooses other rows, above all in tables with duplicate rows or few distinct values.
     from scipy.cluster.vq import kmeans2, vq
 
     array = points.numpy()

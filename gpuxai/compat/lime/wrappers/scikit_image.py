@@ -13,15 +13,17 @@ class SegmentationAlgorithm:
         from skimage import segmentation
 
         one_of("algo_type", algo_type, ("quickshift", "slic", "felzenszwalb"))
-        self.algo_type, self.target_fn = algo_type, getattr(segmentation, algo_type)
+        self.algo_type = algo_type
+        self.target_fn = getattr(segmentation, algo_type)
         self.set_params(**target_params)
 
     def set_params(self, **params: Any) -> None:
         """Replace all options."""
-        known = list(inspect.signature(self.target_fn).parameters)[1:]
+        known = list(inspect.signature(self.target_fn).parameters)[1:]  # the first is the image
         if "random_seed" in params and "rng" in known:  # scikit-image renamed it
             params["rng"] = params.pop("random_seed")
-        if unknown := [name for name in params if name not in known]:
+        unknown = [name for name in params if name not in known]
+        if unknown:
             raise TypeError(f"{self.algo_type} has no option {unknown[0]!r}. Choose from {', '.join(known)}.")
         self.target_params = params
 
