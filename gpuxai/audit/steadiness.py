@@ -1,60 +1,27 @@
 """Does an explanation stay the same under another seed, or a change of the input too small to see?"""
 
-import itertools
-import statistics
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, cast
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from gpuxai.audit.heatmaps import per_pixel
+from gpuxai.audit.heatmaps import agreement, per_pixel
+from gpuxai.audit.images import image_factory
 from gpuxai.core.checks import number_above, whole_number
-from gpuxai.core.game import GridMethod, Method
-from gpuxai.explainers.image import ImageExplainer
+from gpuxai.core.method import Method
+from gpuxai.core.targets import Column
+from gpuxai.explainers.explainer import Explainer
 from gpuxai.maskers.image.layout import from_planes
-from gpuxai.maskers.image.paint import ImageMasker
 from gpuxai.methods import resolve
 
-# One of our methods, or a function from the model's input, without a batch axis, to any heatmap.
+# A method, or a function from the model's input, without a batch axis, to any heatmap.
 AnyMethod = str | Method | Callable[[Tensor], Any]
 
 
-def agreement(heatmaps: Sequence[Tensor]) -> float:
-    """The mean correlation between two of them. Flat ones agree only with each other."""
-
-    def correlation(one: Tensor, other: Tensor) -> float:
-        value = torch.corrcoef(torch.stack([one.flatten(), other.flatten()]))[0, 1]
-        return float(value if value.isfinite() else torch.equal(one, other))
-
-    return statistics.fmean(itertools.starmap(correlation, itertools.combinations(heatmaps, 2)))
-
-
-def _subject(
-    explainer: ImageExplainer, image: Any, method: AnyMethod, options: dict[str, Any]
-) -> tuple[Tensor, Callable[[Tensor, int], Tensor]]:
-    """The model's input, and a function from one like it and a seed to a heatmap. Regions and target stay fixed."""
-    preprocessed = options.pop("preprocessed", False)
-    masker = cast(ImageMasker, explainer._item(image, None, options.get("segments"), preprocessed).masker)
-    model_input = from_planes(masker.planes, masker.axes).to(masker.device)
-    if callable(method):
-        if options:
-            raise TypeError(f"{', '.join(options)} cannot be passed on to a function. Set them inside it.")
-        return model_input, lambda x, seed: per_pixel(method(x.clone()), masker.planes)
-    if not isinstance(resolve(method), GridMethod):
-        options["segments"] = masker.segments
-
-    def heatmap(x: Tensor, seed: int) -> Tensor:
-        explanation = explainer.explain(x, method, seed=seed, preprocessed=True, **options)
-        options["target"] = explanation.targets[0]
-        return per_pixel(explanation, masker.planes)
-
-    return model_input, heatmap
-
-
 def stability(
-    explainer: ImageExplainer,
+    explainer: Explainer,
     image: Any,
     method: AnyMethod = "shap",
     *,
@@ -66,8 +33,9 @@ def stability(
 
     `options` go to `explain`. A function given as the method is called `repeats` times, and draws its own randomness.
     """
-    model_input, heatmap = _subject(explainer, image, method, options)
-    return agreement([heatmap(model_input, seed + turn) for turn in range(whole_number("repeats", repeats, 2))])
+    repeats = whole_number("repeats", repeats, 2)
+    model_input, heatmap_of = _heatmap_function("stability", explainer, image, method, options)
+    return agreement([heatmap_of(model_input, seed + repeat) for repeat in range(repeats)])
 
 
 @dataclass(frozen=True)
@@ -79,7 +47,7 @@ class Robustness:
 
 
 def robustness(
-    explainer: ImageExplainer,
+    explainer: Explainer,
     image: Any,
     method: AnyMethod = "shap",
     *,
@@ -92,16 +60,56 @@ def robustness(
 
     Args:
         noise: the standard deviation of the changes, as a share of the input's range.
+        repeats: the changed inputs to try.
         options: go to `explain`. Every explanation uses the same masks, so sampling adds little.
     """
-    noise, generator = number_above("noise", noise, 0), torch.Generator().manual_seed(whole_number("seed", seed, 0))
-    model_input, heatmap = _subject(explainer, image, method, options)
+    noise = number_above("noise", noise, 0)
+    repeats = whole_number("repeats", repeats, 1)
+    generator = torch.Generator().manual_seed(whole_number("seed", seed, 0))
+    model_input, heatmap_of = _heatmap_function("robustness", explainer, image, method, options)
     if not model_input.is_floating_point():
         raise TypeError("Small changes need a model whose input is floating point. Give a float image, or preprocess=.")
-    original, ratios, changes = heatmap(model_input, seed), [], []
-    scale = noise * (float(model_input.max() - model_input.min()) or 1)
-    for _ in range(whole_number("repeats", repeats, 1)):
-        step = torch.randn(model_input.shape, generator=generator) * scale
-        changes.append(float((heatmap(model_input + step.to(model_input), seed) - original).norm()))
-        ratios.append(changes[-1] / float(step.norm()))
-    return Robustness(max(ratios), max(changes) / (float(original.norm()) or 1))
+
+    original = heatmap_of(model_input, seed)
+    input_range = float(model_input.max() - model_input.min()) or 1
+    changes = []
+    ratios = []
+    for _ in range(repeats):
+        perturbation = torch.randn(model_input.shape, generator=generator) * (noise * input_range)
+        perturbed = heatmap_of(model_input + perturbation.to(model_input), seed)
+        change = float((perturbed - original).norm())
+        changes.append(change)
+        ratios.append(change / float(perturbation.norm()))
+    original_size = float(original.norm()) or 1
+    return Robustness(lipschitz=max(ratios), relative_change=max(changes) / original_size)
+
+
+def _heatmap_function(
+    check: str, explainer: Explainer, image: Any, method: Any, options: dict[str, Any]
+) -> tuple[Tensor, Callable[[Tensor, int], Tensor]]:
+    """The model's input, and a function from a tensor like it and a seed to a heatmap `[H, W]`.
+
+    The regions and the target stay those of the first heatmap, so that only the values can differ between two.
+    """
+    factory = image_factory(explainer, check)
+    preprocessed = options.pop("preprocessed", False)
+    masker = factory(image, segments=options.get("segments"), preprocessed=preprocessed)
+    model_input = from_planes(masker.planes, masker.channel_position).to(masker.device)
+
+    # A Method's class is callable too, and `resolve` says what is wrong with that.
+    if callable(method) and not isinstance(method, Method | type):
+        if options:
+            raise TypeError(f"{', '.join(options)} cannot be passed on to a function. Set them inside it.")
+        # The function gets a copy, as it may overwrite its input or ask for its gradient.
+        return model_input, lambda tensor, seed: per_pixel(method(tensor.clone()), masker.planes)
+
+    resolved = resolve(method)
+    if not resolved.requirements().grid_cells:  # a grid is the same for every image anyway
+        options["segments"] = masker.segments
+
+    def heatmap_of(tensor: Tensor, seed: int) -> Tensor:
+        explanation = explainer.explain(tensor, resolved, seed=seed, preprocessed=True, **options)
+        options["target"] = Column(explanation.targets[0])
+        return per_pixel(explanation, masker.planes)
+
+    return model_input, heatmap_of
