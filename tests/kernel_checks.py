@@ -50,7 +50,7 @@ def compiles():
 
     from gpuxai_kernels.render_triton import BLOCK, ROWS, render_kernel
 
-    integers = ["n_masks", "n_features", "n_elements", "plane"]
+    integers = ["n_masks", "n_features", "n_elements", "plane_size"]
     for capability, (bits, ones) in itertools.product([80, 90], [("i16", []), ("i32", integers), ("i8", integers[:2])]):
         constants = {"BLOCK": BLOCK, "ROWS": ROWS} | dict.fromkeys(ones, 1)
         signature = {"out": f"*{bits}", "masks": "*u8", "kept": f"*{bits}", "hidden": f"*{bits}", "feature": "*i32"}

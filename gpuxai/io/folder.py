@@ -5,72 +5,104 @@ import os
 import stat
 from collections.abc import Collection, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 _READABLE = ".jpg .jpeg .jpe .jfif .png .apng .webp .avif .gif .bmp .tif .tiff .jp2 .pbm .pgm .ppm .pnm .tga .mpo"
-_WITH_PLUG_IN = ".heic .heif .jxl .dcm"  # without a Pillow plug-in these are failures, rather than passed over unseen
+# Pillow reads these only with a plug-in. Without one they are reported as failures, and not passed over unseen.
+_WITH_PLUG_IN = ".heic .heif .jxl .dcm"
 IMAGE_SUFFIXES = frozenset(f"{_READABLE} {_WITH_PLUG_IN}".split())
 
 
+class _Stamp(NamedTuple):
+    """What tells, without reading a file, that it has not been written to."""
+
+    size: int
+    modified_ns: int
+
+
 class Folder:
+    """The inputs of a run that are files. Each is named by its path relative to the folder.
+
+    Args:
+        suffixes: the endings, in lower case, of the files that are inputs.
+        unit: what messages call one input: "image" or "text".
+    """
+
     def __init__(self, path: Path, suffixes: Collection[str] = IMAGE_SUFFIXES, unit: str = "image") -> None:
         if not path.is_dir():
             hint = f"For one {unit}, use explain." if path.exists() else "Check the path."
             raise NotADirectoryError(f"There is no folder {str(path)!r}. {hint}")
-        self.path, self._suffixes, self.unit = path, suffixes, unit
-        self._stamps: dict[str, tuple[int, int] | None] = {}  # from before each file was read
+        self.path = path
+        self.unit = unit
+        self._suffixes = suffixes
+        self._stamps_when_fetched: dict[str, _Stamp | None] = {}
 
     def found(self) -> list[str]:
-        """Paths relative to the folder, sorted. Links are followed, and hidden names are not.
+        """The names of the inputs at any depth, sorted. Links are followed, and hidden files and folders skipped.
 
-        A folder or link that cannot be opened is listed too, so that it fails in plain sight.
+        A folder or link that cannot be opened is listed too, so that it is reported as a failure.
         """
         return sorted(self._walk(self.path, "", frozenset([self.path.resolve()])))
 
     def names(self) -> list[str]:
-        if not (names := self.found()):
+        """As `found`, but it raises if there are none."""
+        names = self.found()
+        if not names:
             endings = ".jpg and .png" if self.unit == "image" else ".txt and .md"
             raise FileNotFoundError(
                 f"{str(self.path)!r} holds no {self.unit}s. They are told by their endings, such as {endings}."
             )
         return names
 
-    def _walk(self, directory: Path, prefix: str, above: frozenset[Path]) -> list[str]:
+    def fetch(self, name: str) -> Path:
+        """The path of a file that is about to be read. Its stamp is noted, so that `describe` can see any change."""
+        self._stamps_when_fetched[name] = self._stamp(name)
+        return self.path / name
+
+    def describe(self, name: str) -> dict[str, Any]:
+        """What is saved beside the result of a file that was fetched, for `has_changed`."""
+        with (self.path / name).open("rb") as file:
+            digest = hashlib.file_digest(file, "sha256").hexdigest()
+        stamp = self._stamps_when_fetched[name]
+        if stamp is None or self._stamp(name) != stamp:
+            raise OSError("The file changed while it was being explained. Run again once it is complete.")
+        return {"name": name, "size": stamp.size, "modified_ns": stamp.modified_ns, "sha256": digest}
+
+    def has_changed(self, source: Mapping[str, Any]) -> bool:
+        """Whether a file differs from what `describe` gave.
+
+        Its content is read only if its size or time differs, as the time does after a copy.
+        """
+        name = source["name"]
+        self.fetch(name)
+        if self._stamps_when_fetched[name] == (source.get("size"), source.get("modified_ns")):
+            return False
+        try:
+            return bool(self.describe(name)["sha256"] != source["sha256"])
+        except OSError:  # the result stands until the file can be read and proves different
+            return False
+
+    def _walk(self, directory: Path, prefix: str, ancestors: frozenset[Path]) -> list[str]:
+        """The names under a directory. A link back to one of its `ancestors` would be a loop, and is left out."""
         names = []
-        for name in (name for name in os.listdir(directory) if not name.startswith(".") and name != "lost+found"):
+        for entry in os.listdir(directory):
+            if entry.startswith(".") or entry == "lost+found":
+                continue
+            path = directory / entry
             try:
-                if not stat.S_ISDIR((directory / name).stat().st_mode):
-                    names += [prefix + name] * (os.path.splitext(name)[1].lower() in self._suffixes)
-                elif (real := (directory / name).resolve()) not in above:
-                    names += self._walk(real, f"{prefix}{name}/", above | {real})
+                if stat.S_ISDIR(path.stat().st_mode):  # unlike `is_dir`, this raises for a broken link
+                    resolved = path.resolve()
+                    if resolved not in ancestors:
+                        names += self._walk(resolved, f"{prefix}{entry}/", ancestors | {resolved})
+                elif os.path.splitext(entry)[1].lower() in self._suffixes:
+                    names.append(prefix + entry)
             except OSError:
-                names.append(prefix + name)
+                names.append(prefix + entry)
         return names
 
-    def _stamp(self, name: str) -> tuple[int, int] | None:
-        """A file's size and time."""
+    def _stamp(self, name: str) -> _Stamp | None:
         try:
             status = (self.path / name).stat()
         except OSError:
             return None
-        return status.st_size, status.st_mtime_ns
-
-    def fetch(self, name: str) -> Path:
-        self._stamps[name] = self._stamp(name)
-        return self.path / name
-
-    def describe(self, name: str) -> dict[str, Any]:
-        with (self.path / name).open("rb") as file:
-            digest = hashlib.file_digest(file, "sha256").hexdigest()
-        if (before := self._stamps[name]) is None or self._stamp(name) != before:
-            raise OSError("The file changed while it was being explained. Run again once it is complete.")
-        return {"name": name, "size": before[0], "modified_ns": before[1], "sha256": digest}
-
-    def has_changed(self, source: Mapping[str, Any]) -> bool:
-        """The content is read only if the size or time differs, as the time does after a copy."""
-        self.fetch(name := source["name"])
-        try:
-            same = self._stamps[name] == (source.get("size"), source.get("modified_ns"))
-            return not same and self.describe(name)["sha256"] != source["sha256"]
-        except OSError:  # the result stands until the file can be read and proves different
-            return False
+        return _Stamp(status.st_size, status.st_mtime_ns)

@@ -8,46 +8,84 @@ from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 from PIL import Image, ImageOps, UnidentifiedImageError
 
 MAX_PIXELS = 500_000_000  # the largest pixel-shift cameras make 400 million
 
-_PILLOW_LIMIT = threading.Lock()
+_PILLOW_LIMIT_LOCK = threading.Lock()
 
 
 def check_pixels(width: int, height: int, name: str) -> None:
-    if not 0 < width * height <= MAX_PIXELS:
-        remedy = f"The limit is {MAX_PIXELS:,}: scale it down first." if width * height else "Give one with pixels."
-        raise ValueError(f"{name} has {width:,} by {height:,} pixels. {remedy}")
+    """Raise if an image, which the message calls `name`, is empty or too large."""
+    if width * height == 0:
+        remedy = "Give one with pixels."
+    elif width * height > MAX_PIXELS:
+        remedy = f"The limit is {MAX_PIXELS:,}: scale it down first."
+    else:
+        return
+    raise ValueError(f"{name} has {width:,} by {height:,} pixels. {remedy}")
+
+
+def read_image(path: str | os.PathLike[str]) -> Image.Image:
+    """The file's first picture, as `as_viewed` gives it."""
+    name = repr(os.fspath(path))
+    if os.path.isdir(path):
+        os.listdir(path)  # if the folder may not even be opened, that error is the more useful one
+        raise IsADirectoryError(f"{name} is a folder. Give the path of one image file.")
+    if not os.path.isfile(path):
+        raise FileNotFoundError(f"There is no file {name}. Give the path of an image on this machine.")
+    with open(path, "rb") as file, _without_pillows_limit():
+        with _decoding(name):
+            image = Image.open(file)
+        return as_viewed(image, name)
+
+
+def as_viewed(image: Image.Image, name: str = "The image") -> Image.Image:
+    """Upright, in 8-bit RGB, with transparency over white."""
+    check_pixels(*image.size, name)
+    with _decoding(name):
+        image = ImageOps.exif_transpose(image)  # Pillow is lazy, and decodes the pixels only here
+    if image.mode.startswith(("I", "F")):
+        image = _to_eight_bits(image)
+    if image.mode == "CMYK" and image.info.get("icc_profile"):
+        image = _to_srgb(image, name)
+    if image.has_transparency_data:
+        white = Image.new("RGBA", image.size, "white")
+        image = Image.alpha_composite(white, image.convert("RGBA"))
+    if image.mode != "RGB":
+        image = image.convert("RGB")
+    return image
+
+
+class PictureTransform:
+    """Marks a transform that is to get PIL images, whatever the user passes."""
+
+    def __init__(self, transform: Callable[[Image.Image], Any]) -> None:
+        self.transform = transform
+
+    def __call__(self, image: Image.Image) -> Any:
+        return self.transform(image)
 
 
 @contextmanager
-def _own_pixel_limit() -> Iterator[None]:
-    """Pillow refuses the 200-megapixel photos of today's phones, and its limit can only be set globally."""
-    with _PILLOW_LIMIT:
-        limit, Image.MAX_IMAGE_PIXELS = Image.MAX_IMAGE_PIXELS, None
+def _without_pillows_limit() -> Iterator[None]:
+    """Leave the limit on pixels to `check_pixels`.
+
+    Pillow's refuses the 200-megapixel photos of today's phones. It can only be set globally, hence the lock.
+    """
+    with _PILLOW_LIMIT_LOCK:
+        limit = Image.MAX_IMAGE_PIXELS
+        Image.MAX_IMAGE_PIXELS = None
         try:
             yield
         finally:
             Image.MAX_IMAGE_PIXELS = limit
 
 
-def read_image(path: str | os.PathLike[str]) -> Image.Image:
-    """The file's first picture, upright and in RGB."""
-    name = repr(os.fspath(path))
-    if not os.path.isfile(path):
-        if os.path.isdir(path):
-            os.listdir(path)  # if it may not even be opened, that is the greater news
-            raise IsADirectoryError(f"{name} is a folder. Give the path of one image file.")
-        raise FileNotFoundError(f"There is no file {name}. Give the path of an image on this machine.")
-    with open(path, "rb") as file, _own_pixel_limit():
-        with _decoding(name):
-            image = Image.open(file)
-        return as_viewed(image, name)
-
-
 @contextmanager
 def _decoding(name: str) -> Iterator[None]:
+    """Turn the many errors of Pillow's decoders into one that names the file and a remedy."""
     try:
         yield
     except UnidentifiedImageError:
@@ -56,43 +94,35 @@ def _decoding(name: str) -> Iterator[None]:
         raise ValueError(f"{name} is damaged or cut short ({error}). Copy or save it again.") from error
 
 
-def as_viewed(image: Image.Image, name: str = "The image") -> Image.Image:
-    """Upright, in 8-bit RGB, with transparency over white."""
-    check_pixels(*image.size, name)
+def _to_srgb(image: Image.Image, name: str) -> Image.Image:
+    """Convert a CMYK image through its embedded colour profile, which `convert` would ignore."""
+    from PIL import ImageCms
+
+    profile = io.BytesIO(image.info["icc_profile"])
     with _decoding(name):
-        image = ImageOps.exif_transpose(image)
-    if image.mode.startswith(("I", "F")):
-        image = _eight_bits(image)
-    if image.mode == "CMYK" and image.info.get("icc_profile"):
-        from PIL import ImageCms
-
-        inks = io.BytesIO(image.info["icc_profile"])
-        with _decoding(name):
-            image = ImageCms.profileToProfile(image, inks, ImageCms.createProfile("sRGB"), outputMode="RGB") or image
-    if image.has_transparency_data:
-        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
-    return image if image.mode == "RGB" else image.convert("RGB")
+        converted = ImageCms.profileToProfile(image, profile, ImageCms.createProfile("sRGB"), outputMode="RGB")
+    return converted or image
 
 
-def _eight_bits(image: Image.Image) -> Image.Image:
-    """Pillow's own conversion clips deep greys at 255, which turns the picture white."""
+def _to_eight_bits(image: Image.Image) -> Image.Image:
+    """Scale a grey image of 16 or 32 bits. Pillow's own conversion clips it at 255, which turns the picture white."""
     grey = np.nan_to_num(np.asarray(image, np.float32), posinf=0, neginf=0)
-    low, high = 0.0, 1.0 if image.mode == "F" else 65535.0
-    if image.mode == "I" and grey.max() <= 255:  # what Image.fromarray makes of ordinary integers
-        high = 255.0
-    if grey.min() < low or grey.max() > high:
-        low, high = min(low, float(grey.min())), max(1.0, float(grey.max()))
-    scaled = np.rint((grey - low) * (255 / (high - low))).astype(np.uint8)
+    black, white = _grey_range(image.mode, grey)
+    scaled = np.rint((grey - black) * (255 / (white - black))).astype(np.uint8)
     if "transparency" in image.info:
         scaled[grey == image.info["transparency"]] = 255
     return Image.fromarray(scaled)
 
 
-class PictureTransform:
-    """A transform that is to get RGB PIL images, whatever the user passes."""
-
-    def __init__(self, transform: Callable[[Image.Image], Any]) -> None:
-        self.transform = transform
-
-    def __call__(self, image: Image.Image) -> Any:
-        return self.transform(image)
+def _grey_range(mode: str, grey: NDArray[np.float32]) -> tuple[float, float]:
+    """The values to show as black and white: those usual for the mode, or the image's own if it goes beyond them."""
+    least, most = float(grey.min()), float(grey.max())
+    if mode == "F":
+        usual_white = 1.0
+    elif mode == "I" and most <= 255:  # what Image.fromarray makes of ordinary integers
+        usual_white = 255.0
+    else:
+        usual_white = 65535.0
+    if least >= 0 and most <= usual_white:
+        return 0.0, usual_white
+    return min(0.0, least), max(1.0, most)
