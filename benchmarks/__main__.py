@@ -30,6 +30,7 @@ PARTS = {
     "front_captum": "front_others",
     "frozen": "dataset",
     "front_lime": "front_lime",
+    "quickshift": "front_lime",
     "anchors": "methods",
     "image_paths": "paths",
     "text_paths": "paths",

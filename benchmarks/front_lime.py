@@ -11,6 +11,7 @@ import lime.lime_image
 import lime.lime_tabular
 import lime.lime_text
 import numpy as np
+import skimage.segmentation
 import timm
 import torch
 from PIL import ImageOps
@@ -22,9 +23,11 @@ from benchmarks.accuracy.suite import SUITE
 from benchmarks.accuracy.trials import Trial
 from benchmarks.harness import Setting, Table, geometric_mean, race
 from benchmarks.peers import Array
+from gpuxai.compat.lime.quickshift import quickshift as our_quickshift
 
 IMPORTS: dict[str, Any] = {"lime": lime, "gpuxai": gpuxai.compat.lime}
 _SENTIMENT = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
+_QUICKSHIFT_PHOTOS = ("chelsea.png", "astronaut.png", "coffee.png")
 _REVIEW = (
     "The first hour drags, and the jokes rarely land, but a warm cast and one beautifully staged final scene make "
     "this uneven little film well worth your evening."
@@ -150,3 +153,30 @@ def _accuracy(setting: Setting) -> Table:
 def front_lime(setting: Setting) -> Iterator[Table]:
     yield _speed(setting)
     yield _accuracy(setting)
+
+
+def quickshift(setting: Setting) -> Iterator[Table]:
+    """lime's default segmentation. scikit-image's uses one thread, so ours is held to one as well."""
+    sides = (224, 512)
+    rounds = 5
+    if setting.small:
+        sides, rounds = (32, 48), 1
+    n_threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    try:
+        rows = [_quickshift_row(photo, side, rounds) for side in sides for photo in _QUICKSHIFT_PHOTOS]
+    finally:
+        torch.set_num_threads(n_threads)
+    yield Table("Seconds for quickshift at lime's settings, on uint8 photos and one thread", rows)
+
+
+def _quickshift_row(photo: str, side: int, rounds: int) -> dict[str, Any]:
+    image = np.array(ImageOps.fit(subjects.photo(photo), (side, side)))
+    calls = {
+        "scikit-image": lambda: skimage.segmentation.quickshift(image, ratio=0.2, kernel_size=4, max_dist=200),
+        "gpuxai": lambda: our_quickshift(image),
+    }
+    same = np.array_equal(calls["scikit-image"](), calls["gpuxai"]())  # this also warms both up
+    times = race(calls, rounds, torch.device("cpu"))
+    speed_up = times["scikit-image"] / times["gpuxai"]
+    return {"photo": photo, "side": side, **times, "speed-up": speed_up, "same segments": same}

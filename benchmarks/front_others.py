@@ -23,7 +23,7 @@ from benchmarks.accuracy import suite
 from benchmarks.harness import Setting, Table, race
 from benchmarks.peers import Array
 from gpuxai.core.game import default_batch_size
-from gpuxai.maskers.image.palette import Palette
+from gpuxai.maskers.image.normalisation import Normalisation
 from gpuxai.maskers.image.segments import segment
 
 _DISTILBERT = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
@@ -72,7 +72,7 @@ class Case:
 
 def _picture(name: str, network: nn.Module, side: int, samples: int, rounds: int, setting: Setting) -> Case:
     image = subjects.preprocess(subjects.photo("chelsea.png"), side)
-    segments, _ = segment(Palette.guess(image).show(image).clamp(0, 1), "slic", 9 if setting.small else 50)
+    segments = segment(Normalisation.guess(image).undo(image).clamp(0, 1), "slic", 9 if setting.small else 50).segments
     model = nn.Sequential(network, nn.Softmax(1)).eval().to(setting.device)
     image, segments = image[None].to(setting.device), segments[None, None].to(setting.device)
     batch_size = default_batch_size(image.shape, setting.device)

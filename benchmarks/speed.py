@@ -15,7 +15,7 @@ from benchmarks.harness import Setting, Table, geometric_mean, race, seconds
 from benchmarks.peers import PEERS, Task
 from gpuxai.core.game import default_batch_size
 from gpuxai.engine.devices import fast_dtypes
-from gpuxai.maskers.image.palette import Palette
+from gpuxai.maskers.image.normalisation import Normalisation
 from gpuxai.maskers.image.segments import segment
 
 PLAIN = gpuxai.Shap(estimator="regression")
@@ -44,7 +44,7 @@ _SMALL = Size(32, 64, 9, 1)
 def peer_run(peer: Callable[[Task], Any], network: subjects.Network, image: Tensor, size: Size) -> None:
     """A peer's whole explanation of the top class's probability, with the segmenter and fill that gpuxai uses."""
     on_host = image.cpu()
-    segments, _ = segment(Palette.guess(on_host).show(on_host).clamp(0, 1), "slic", size.n_segments)
+    segments = segment(Normalisation.guess(on_host).undo(on_host).clamp(0, 1), "slic", size.n_segments).segments
     with torch.no_grad():
         target = int(network(image[None]).argmax())
     fill, batch_size = image.mean((1, 2), keepdim=True), default_batch_size(image.shape, image.device)

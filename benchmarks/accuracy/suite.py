@@ -15,10 +15,8 @@ from torch import Tensor, nn
 
 import gpuxai
 from benchmarks import subjects
-from gpuxai.core.game import Format, Rows
+from gpuxai.core.masker import Format, Rows
 from gpuxai.maskers.image.paint import ImageMasker
-from gpuxai.maskers.image.preprocess import Preprocessor
-from gpuxai.maskers.image.reader import ImageReader
 
 TRUTH = Path(__file__).with_name("truth.npz")
 POOLS = Path(__file__).parent.parent / "pools"
@@ -63,8 +61,8 @@ class Subject:
     def masker(self, segments: Any = None) -> ImageMasker:
         config = _load(self.model, self.side).pretrained_cfg
         transform = functools.partial(subjects.preprocess, side=self.side, statistics=(config["mean"], config["std"]))
-        reader = ImageReader(Preprocessor(transform, None), self.segmenter, self.n_segments, self.fill)
-        return reader.read(subjects.photo(self.photo), segments, preprocessed=False).masker
+        factory = gpuxai.maskers.Image(transform, segments=self.segmenter, n_segments=self.n_segments, fill=self.fill)
+        return factory(subjects.photo(self.photo), segments=segments)
 
 
 SUITE = [
@@ -132,7 +130,7 @@ def truth_of(subject: Subject) -> dict[str, Any]:
     pool = Pool(subject, masker, target)
     arrays = {"segments": masker.segments.numpy().astype(np.uint8), "target": np.array(target)}
     for (name, method), calls in zip(METHODS.items(), (subject.truth_calls, subject.truth_calls // 2), strict=True):
-        result = gpuxai.explain_game(pool, masker.n_features, method(estimator="regression"), calls, TRUTH_SEED)
+        result = gpuxai.explain_game(pool, masker.features.count, method(estimator="regression"), calls, TRUTH_SEED)
         assert result.stderr is not None
         arrays |= {f"{name}/values": result.values.numpy(), f"{name}/stderr": result.stderr.numpy()}
         pool.save()

@@ -55,7 +55,7 @@ class Trial:
         self.truth = {name: Truth(own[f"{name}/values"][row], own[f"{name}/stderr"][row]) for name in METHODS}
         self.target = int(own["target"])
         self.masker = subject.masker(own["segments"])
-        self.n_features = self.masker.n_features
+        self.n_features = self.masker.features.count
         self.pool = pool or Pool(subject, self.masker)
         self._pixels = torch.from_numpy(np.unique(own["segments"], return_index=True)[1])
 

@@ -1,6 +1,10 @@
-"""lime's default segments: those of scikit-image's `quickshift(kernel_size=4, max_dist=200, ratio=0.2)`, found sooner.
+"""lime's default segments: exactly those of scikit-image's `quickshift(kernel_size=4, max_dist=200, ratio=0.2)`.
 
-Each pixel links to the nearest pixel of greater density, by colour and place. A segment is one tree of links.
+Quickshift sees each pixel as a point in colour and position. It estimates the density of points around each, and links
+each pixel to the nearest one of greater density. A segment is one tree of links.
+
+This version exists for its speed, which `python -m benchmarks quickshift` measures. It visits each pair of pixels once
+and not twice, and it searches for a link in a small window before a large one.
 """
 
 import itertools
@@ -8,66 +12,111 @@ from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 
-from gpuxai.compat.lime.base import Array
+from gpuxai.maskers.image.superpixels import LAB_RANGE
 
-_KERNEL, _MAX_DISTANCE, _RATIO = 4, 200, 0.2
-_REACH = 3 * _KERNEL
-_BLOCK = 1 << 16
+# lime's settings.
+_KERNEL_WIDTH = 4  # the standard deviation of the Gaussian that estimates density
+_MAX_DISTANCE = 200  # the longest link
+_COLOUR_RATIO = 0.2  # the weight of colour against position
+
+# scikit-image's choices, which must be followed to get its segments.
+_RADIUS = 3 * _KERNEL_WIDTH  # of the window in which both density and links are found
+_NOISE_SEED = 42
+_NOISE = 1e-5  # added to each density, to break ties
+
+_SEARCH_RADII = (1, 2, 5, _RADIUS)
+_PAIRS_PER_BLOCK = 1 << 16  # the pairs of pixels compared at once, which bounds the temporaries
+_LEAST_EXPONENT = -60  # `exp` is slow where it underflows, and a term this small changes no density
 
 
-def quickshift(image: Array) -> Any:
-    """From `[H, W, C]` to ids from 0, `[H, W]`."""
+def quickshift(image: NDArray[Any]) -> Any:
+    """From an image `[H, W, C]` to segment ids from 0, `[H, W]`."""
     from skimage import color, segmentation
     from skimage.util import img_as_float
 
-    # Lab's range is a hundred times that of other channels.
-    colours = color.rgb2lab(image) if image.shape[2] == 3 else 100 * img_as_float(image)
+    colours = color.rgb2lab(image) if image.shape[2] == 3 else LAB_RANGE * img_as_float(image)
     if colours.dtype != np.float64:  # in float32, scikit-image's own rounding decides between equal densities
-        return segmentation.quickshift(colours, _RATIO, _KERNEL, _MAX_DISTANCE, convert2lab=False)
-    planes = np.ascontiguousarray(np.moveaxis(colours * _RATIO, 2, 0))
-    links = _links(planes, _density(planes))
-    while not np.array_equal(links, further := links[links]):
-        links = further
-    return np.unique(links, return_inverse=True)[1].reshape(image.shape[:2])
+        return segmentation.quickshift(colours, _COLOUR_RATIO, _KERNEL_WIDTH, _MAX_DISTANCE, convert2lab=False)
+
+    planes = np.ascontiguousarray(np.moveaxis(colours * _COLOUR_RATIO, 2, 0))
+    roots = _roots(_parents(planes, _density(planes)))
+    _, segments = np.unique(roots, return_inverse=True)
+    return segments.reshape(image.shape[:2])
 
 
-def _density(planes: Array) -> Array:
-    """A Gaussian sum over each pixel's window. A pair of pixels is visited once, and counts for both."""
+def _density(planes: NDArray[Any]) -> NDArray[Any]:
+    """For each pixel of `[C, H, W]`, the sum over its window of a Gaussian in colour and position, `[H, W]`.
+
+    The loop is over offsets, and each step takes all the pairs of pixels that lie so far apart.
+    """
     height, width = planes.shape[1:]
-    scaled = torch.from_numpy(planes) / _KERNEL
-    halves = scaled.square().sum(0) / -2
-    density = torch.from_numpy(np.random.default_rng(42).normal(1, 1e-5, (height, width)))  # the noise that breaks ties
-    for down, right in itertools.product(range(_REACH + 1), range(-_REACH, _REACH + 1)):
-        if (down, right) <= (0, 0) or down >= height or abs(right) >= width:
+    colours = torch.from_numpy(planes) / _KERNEL_WIDTH
+    # The exponent -|a - b|² / 2 is found as -|a|² / 2 - |b|² / 2 + a · b, of which only the last term is new each time.
+    half_squares = colours.square().sum(0) / -2
+    rng = np.random.default_rng(_NOISE_SEED)
+    density = torch.from_numpy(rng.normal(1, _NOISE, (height, width)))  # the 1 is each pixel's own term
+
+    for down, right in itertools.product(range(_RADIUS + 1), range(-_RADIUS, _RADIUS + 1)):
+        is_forward = (down, right) > (0, 0)  # the opposite offset has the same pairs, so a pair counts for both pixels
+        if not is_forward or down >= height or abs(right) >= width:
             continue
-        one = slice(height - down), slice(max(0, -right), width - max(0, right))
-        other = slice(down, height), slice(max(0, right), width - max(0, -right))
-        share = halves[one] + halves[other]
-        for plane in scaled:
-            share.addcmul_(plane[one], plane[other])
-        share.clamp_min_(-60).exp_()  # an underflow is slow
-        by_place = np.exp((down**2 + right**2) / (-2 * _KERNEL**2))
-        density[one].add_(share, alpha=by_place)
-        density[other].add_(share, alpha=by_place)
+        first = slice(height - down), slice(max(0, -right), width - max(0, right))
+        second = slice(down, height), slice(max(0, right), width - max(0, -right))
+        exponent = half_squares[first] + half_squares[second]
+        for channel in colours:
+            exponent.addcmul_(channel[first], channel[second])
+        colour_weight = exponent.clamp_min_(_LEAST_EXPONENT).exp_()
+        position_weight = np.exp((down**2 + right**2) / (-2 * _KERNEL_WIDTH**2))
+        density[first].add_(colour_weight, alpha=position_weight)
+        density[second].add_(colour_weight, alpha=position_weight)
     return density.numpy()
 
 
-def _links(planes: Array, density: Array) -> Array:
-    """Each pixel's link, as flat indices. Most find theirs next door, so the window grows only for the rest."""
-    width, stride = density.shape[1], density.shape[1] + 2 * _REACH
-    padded = [np.pad(plane, _REACH).ravel() for plane in planes]
-    heights = np.pad(density, _REACH, constant_values=-np.inf).ravel()
-    links, waiting = np.arange(density.size), np.arange(density.size)
-    for reach in (1, 2, 5, _REACH):
-        down, right = np.mgrid[-reach : reach + 1, -reach : reach + 1].reshape(2, -1)
-        for pixels in np.array_split(waiting, 1 + len(waiting) * len(down) // _BLOCK):
-            centres = ((pixels // width + _REACH) * stride + pixels % width + _REACH)[:, None]
-            window = centres + (down * stride + right)
-            squares = sum((plane[centres] - plane[window]) ** 2 for plane in padded) + down**2 + right**2
-            squares[heights[window] <= heights[centres]] = np.inf
-            best, least = squares.argmin(1), squares.min(1)
-            found = least <= _MAX_DISTANCE**2 if reach == _REACH else least < (reach + 1) ** 2
-            links[pixels[found]] += (down * width + right)[best[found]]
-        waiting = waiting[links[waiting] == waiting]
-    return links
+def _parents(planes: NDArray[Any], density: NDArray[Any]) -> NDArray[Any]:
+    """The flat index of the pixel that each links to, `[H * W]`. One with no denser pixel in reach links to itself.
+
+    Most pixels find their parent next door, so the window grows only for the rest.
+    """
+    width = density.shape[1]
+    # With a margin that is never denser, no window needs clipping.
+    padded_width = width + 2 * _RADIUS
+    padded_planes = [np.pad(plane, _RADIUS).ravel() for plane in planes]
+    padded_density = np.pad(density, _RADIUS, constant_values=-np.inf).ravel()
+
+    parents = np.arange(density.size)
+    unlinked = np.arange(density.size)
+    for radius in _SEARCH_RADII:
+        down, right = np.mgrid[-radius : radius + 1, -radius : radius + 1].reshape(2, -1)
+        n_blocks = 1 + len(unlinked) * len(down) // _PAIRS_PER_BLOCK
+        for pixels in np.array_split(unlinked, n_blocks):
+            rows, columns = np.divmod(pixels, width)
+            centres = ((rows + _RADIUS) * padded_width + columns + _RADIUS)[:, None]
+            windows = centres + (down * padded_width + right)  # [pixels, offsets]
+            colour_squares = sum((plane[centres] - plane[windows]) ** 2 for plane in padded_planes)
+            squared_distances = colour_squares + down**2 + right**2
+            squared_distances[padded_density[windows] <= padded_density[centres]] = np.inf
+
+            nearest = squared_distances.argmin(1)
+            is_settled = _is_settled(squared_distances.min(1), radius)
+            parents[pixels[is_settled]] += (down * width + right)[nearest[is_settled]]
+        unlinked = unlinked[parents[unlinked] == unlinked]
+    return parents
+
+
+def _is_settled(squared_distances: NDArray[Any], radius: int) -> NDArray[np.bool_]:
+    """Whether the nearest denser pixel in a window of this radius is the parent."""
+    if radius == _RADIUS:
+        return squared_distances <= _MAX_DISTANCE**2
+    # Any pixel outside the window is at least radius + 1 away, by its position alone.
+    return squared_distances < (radius + 1) ** 2
+
+
+def _roots(parents: NDArray[Any]) -> NDArray[Any]:
+    """The root of each pixel's tree, by pointer jumping."""
+    while True:
+        grandparents = parents[parents]
+        if np.array_equal(grandparents, parents):
+            return parents
+        parents = grandparents
