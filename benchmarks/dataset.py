@@ -102,16 +102,16 @@ def frozen(setting: Setting) -> Iterator[Table]:
             network, preprocess, n_segments=size.n_segments, output="softmax", compile=compile
         )
         marks = [time.perf_counter()]
-        explain_group = explainer._explain_group
+        explain_group = explainer.explain_group
 
-        def marked(*given: Any, work: Any = explain_group, marks: list[float] = marks) -> Any:
-            results = work(*given)
+        def marked(*given: Any, work: Any = explain_group, marks: list[float] = marks, **named: Any) -> Any:
+            results = work(*given, **named)
             marks.append(time.perf_counter())
             return results
 
-        with tempfile.TemporaryDirectory() as scratch, mock.patch.object(explainer, "_explain_group", marked):
+        with tempfile.TemporaryDirectory() as scratch, mock.patch.object(explainer, "explain_group", marked):
             folder = write_photos(Path(scratch, "images"), 10, 500)
-            with mock.patch.object(explainer, "_is_full", lambda group: len(group) == 5):
+            with mock.patch("gpuxai.explainers.grouping.is_full", lambda group, engine: len(group) == 5):
                 gpuxai.run(explainer, folder, Path(scratch, "out"), budget=size.budget)
         each = (marks[2] - marks[1]) / 5
         rows.append(

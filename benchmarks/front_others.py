@@ -22,7 +22,7 @@ from benchmarks import subjects
 from benchmarks.accuracy import suite
 from benchmarks.harness import Setting, Table, race
 from benchmarks.peers import Array
-from gpuxai.core.game import default_batch_size
+from gpuxai.core.masker import default_batch_size
 from gpuxai.maskers.image.normalisation import Normalisation
 from gpuxai.maskers.image.segments import segment
 

@@ -20,8 +20,8 @@ import gpuxai
 from benchmarks import subjects
 from benchmarks.dataset import crops
 from benchmarks.harness import OUT, Setting, Table, race, seconds
-from gpuxai.core.game import default_batch_size
-from gpuxai.engine.variant import Variant
+from gpuxai.core.masker import default_batch_size
+from gpuxai.engine.variants import Variant
 from gpuxai.io.folder import Folder
 from gpuxai.io.images import read_image
 
@@ -104,12 +104,12 @@ def _share_in_model(
     """The model is timed where the engine calls it, so that the tuned variant is the one that runs."""
     inside, make_runner = [0.0], Variant.runner
 
-    def timed_runner(variant: Variant, compile: bool = False) -> Any:
-        runner = make_runner(variant, compile)
+    def timed_runner(variant: Variant, **options: bool) -> Any:
+        runner = make_runner(variant, **options)
 
-        def forward(batch: Tensor) -> Tensor:
+        def forward(batch: Tensor, n_rows: int) -> Tensor:
             scores: list[Tensor] = []
-            inside[0] += seconds(lambda: scores.append(runner.forward(batch)), setting.device)
+            inside[0] += seconds(lambda: scores.append(runner.forward(batch, n_rows)), setting.device)
             return scores[0]
 
         return replace(runner, forward=forward)

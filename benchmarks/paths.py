@@ -24,7 +24,7 @@ from benchmarks import subjects, texts
 from benchmarks.harness import Setting, Table, race, seconds
 from benchmarks.peers import PEERS, Task
 from benchmarks.speed import BARE, bare_forward
-from gpuxai.core.game import default_batch_size
+from gpuxai.core.masker import default_batch_size
 from gpuxai.maskers.image.segments import segment
 
 Work = Mapping[str, Callable[[], object]]

@@ -13,7 +13,7 @@ import gpuxai
 from benchmarks import subjects
 from benchmarks.harness import Setting, Table, geometric_mean, race, seconds
 from benchmarks.peers import PEERS, Task
-from gpuxai.core.game import default_batch_size
+from gpuxai.core.masker import default_batch_size
 from gpuxai.engine.devices import fast_dtypes
 from gpuxai.maskers.image.normalisation import Normalisation
 from gpuxai.maskers.image.segments import segment

@@ -1,6 +1,7 @@
 """The photos and models that are explained."""
 
 from collections.abc import Callable
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -11,8 +12,12 @@ from torch import Tensor, nn
 from torchvision.transforms.functional import normalize, to_tensor
 
 from gpuxai.engine.folding import FoldFinder
-from gpuxai.engine.model import Model
+from gpuxai.engine.options import EngineOptions
+from gpuxai.engine.precision import candidate_tunings
+from gpuxai.engine.replica import Replica
+from gpuxai.engine.variants import make_variant
 from gpuxai.io.images import read_image
+from gpuxai.models import adapt
 
 Network = Callable[[Tensor], Tensor]
 
@@ -56,11 +61,11 @@ def small_cnn() -> nn.Module:
 @torch.no_grad()
 def tuned(network: nn.Module, image: Tensor, precision: str) -> Network:
     """The stand-in that gpuxai itself runs at a recorded precision, taking any float batch, to hand to a peer."""
-    model = Model(network, precision=precision)
-    with FoldFinder(network) as finder:
+    model, finder = adapt(network), FoldFinder.for_model(network)
+    with finder or nullcontext():
         network(image[None])
-    tuning = next(iter(model.tunings(image.device, tuple(image.shape), exact=False)), None)
-    variant = model.variant(image.device, tuning, finder.folds())
+    tunings = candidate_tunings(model, image.device, tuple(image.shape), EngineOptions(precision=precision), False)
+    variant = make_variant(model, image.device, Replica(), next(iter(tunings), None), finder.folds() if finder else {})
     layout = torch.channels_last if variant.format.channels_last else torch.contiguous_format
     return lambda batch: variant.function(batch.to(variant.format.dtype, memory_format=layout))
 

@@ -4,8 +4,11 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from gpuxai import audit, scorers
+    from gpuxai import audit, maskers, scorers
     from gpuxai.core.explanation import Explanation
+    from gpuxai.core.masker import Masker
+    from gpuxai.core.method import Method
+    from gpuxai.explainers.explainer import Explainer
     from gpuxai.explainers.game import explain_game
     from gpuxai.explainers.image import ImageExplainer
     from gpuxai.explainers.permutation import permutation_importance
@@ -34,12 +37,15 @@ __version__ = "0.1.0"
 __all__ = [
     "Anchors",
     "Banzhaf",
+    "Explainer",
     "Explanation",
     "GradCam",
     "ImageExplainer",
     "IntegratedGradients",
     "Lime",
     "Lrp",
+    "Masker",
+    "Method",
     "Occlusion",
     "Partition",
     "Rise",
@@ -52,6 +58,7 @@ __all__ = [
     "audit",
     "explain_game",
     "load",
+    "maskers",
     "open_run",
     "permutation_importance",
     "run",
@@ -61,9 +68,12 @@ __all__ = [
 ]
 
 # Names load on first use, so that `gpuxai --help` need not wait for torch. Those not listed here are methods.
-_HOMES = {
+_MODULES = {
+    "Explainer": "explainers.explainer",
     "Explanation": "core.explanation",
     "ImageExplainer": "explainers.image",
+    "Masker": "core.masker",
+    "Method": "core.method",
     "Run": "runs.reader",
     "Summary": "summary",
     "TabularExplainer": "explainers.table",
@@ -81,9 +91,9 @@ _HOMES = {
 def __getattr__(name: str) -> Any:
     if name not in __all__:
         raise AttributeError(f"module 'gpuxai' has no attribute {name!r}")
-    if name in ("audit", "scorers"):
+    if name in ("audit", "maskers", "scorers"):
         return importlib.import_module(f"gpuxai.{name}")
-    return getattr(importlib.import_module(f"gpuxai.{_HOMES.get(name, 'methods')}"), name)
+    return getattr(importlib.import_module(f"gpuxai.{_MODULES.get(name, 'methods')}"), name)
 
 
 def __dir__() -> list[str]:

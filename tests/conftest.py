@@ -32,8 +32,8 @@ def image():
 @pytest.fixture
 def fast_bfloat16(monkeypatch):
     """Any CPU computes bfloat16 correctly, so the tests need not wait for one that computes it fast."""
-    monkeypatch.setattr("gpuxai.engine.model.fast_dtypes", lambda device: [torch.bfloat16])
-    monkeypatch.setattr("gpuxai.engine.core.IDLE", 0)  # nor for a model large enough to gain by it
+    monkeypatch.setattr("gpuxai.engine.precision.fast_dtypes", lambda device: [torch.bfloat16])
+    monkeypatch.setattr("gpuxai.engine.cost.RENDERING_BOUND", 0)  # nor for a model large enough to gain by it
 
 
 @pytest.fixture

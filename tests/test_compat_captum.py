@@ -159,8 +159,8 @@ def test_an_image_with_regions(cnn):
 
 @pytest.mark.parametrize("kind", ["Lime", "KernelShap"])
 def test_sampled_images_have_less_error_than_captums(cnn, kind, monkeypatch):
-    monkeypatch.setattr("gpuxai.compat.captum.attribution.LEAST_COSTLY", 1)
-    monkeypatch.setattr("gpuxai.engine.core.CHEAP", 0)
+    monkeypatch.setattr("gpuxai.compat.captum.attribution.SURROGATE_WORK", 1)
+    monkeypatch.setattr("gpuxai.engine.cost.CHEAP", 0)
     image = torch.randn(1, 3, 32, 32)
     options = {"target": int(cnn(image).argmax()), "feature_mask": grid(32, 3), "return_input_shape": False}
     fit = (SkLearnLinearRegression(),) * (kind == "Lime")

@@ -150,7 +150,7 @@ def test_segments_of_an_image_as_rows():
 @pytest.mark.usefixtures("fast_bfloat16")
 @pytest.mark.parametrize("link", ["identity", "logit"])
 def test_segments_may_run_in_16_bits_behind_numpy(link, monkeypatch):
-    monkeypatch.setattr("gpuxai.compat.shap.kernel.LEAST_COSTLY", 1)
+    monkeypatch.setattr("gpuxai.compat.shap.kernel.SURROGATE_WORK", 1)
     layer, seen = torch.nn.Linear(10, 1), set()
 
     def predict(masks):

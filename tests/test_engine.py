@@ -11,7 +11,7 @@ from torch import nn
 from torch.testing import assert_close
 
 from gpuxai import ImageExplainer, Shap
-from gpuxai.core.game import Format
+from gpuxai.core.masker import Format
 from gpuxai.engine.folding import FoldFinder
 from gpuxai.engine.replica import Replica
 from tests import oracles
@@ -96,7 +96,7 @@ def test_running_out_of_memory_halves_the_batch(image, error):
 
 
 def test_calls_are_counted_and_probes_are_few(image, monkeypatch):
-    monkeypatch.setattr("gpuxai.engine.model.fast_dtypes", lambda device: [torch.float16, torch.bfloat16])
+    monkeypatch.setattr("gpuxai.engine.precision.fast_dtypes", lambda device: [torch.float16, torch.bfloat16])
     weights = torch.randn(768, 2)
     for budget in (34, 64, 200, 3000):  # each faster precision is tried in vain
         model = Recorder(lambda batch: batch.flatten(1) @ weights * 1e-3 + 1000)

@@ -172,7 +172,7 @@ def test_a_dataset_is_read_in_the_main_process_unless_workers_are_asked_for(expl
         def __getitem__(self, index):
             return IMAGES[index], int(multiprocessing.parent_process() is not None)
 
-    monkeypatch.setattr("gpuxai.explainers.image.default_workers", lambda device, n_inputs: 2)
+    monkeypatch.setattr("gpuxai.explainers.explainer.default_workers", lambda device, n_inputs: 2)
     for workers, label in ((None, 0), (1, 1)):
         assert {r.targets for r in explainer.explain_many(Readers(), PLAIN, targets="label", workers=workers)} == {
             (label,)

@@ -16,7 +16,7 @@ from torch.testing import assert_close
 from torchvision import transforms
 
 import gpuxai
-from gpuxai.engine.core import Engine
+from gpuxai.engine.runners import Runners
 from tests import models
 
 PLAIN = gpuxai.Shap(estimator="regression")
@@ -261,8 +261,8 @@ def test_a_compiled_run_freezes_the_weights_for_that_run_only(photo, tmp_path, m
     photo.save(tmp_path / "in" / "a.png")
     net, transform = models.pair()
     options = {"segments": "grid", "n_segments": 16, "batch_size": 32, "precision": "full"}
-    explainer, frozen, freeze = gpuxai.ImageExplainer(net, transform, compile=True, **options), [], Engine._frozen
-    monkeypatch.setattr(Engine, "_frozen", lambda *given: frozen.append(freeze(*given)) or frozen[-1])
+    explainer, frozen, freeze = gpuxai.ImageExplainer(net, transform, compile=True, **options), [], Runners._freeze
+    monkeypatch.setattr(Runners, "_freeze", lambda *given: frozen.append(freeze(*given)) or frozen[-1])
     for turn in range(2):
         result = gpuxai.run(explainer, tmp_path / "in", tmp_path / str(turn), budget=100)["a.png"]
         expected = gpuxai.ImageExplainer(net, transform, **options).explain(photo, budget=100)

@@ -14,16 +14,19 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from gpuxai import ImageExplainer, Lime, Shap, TabularExplainer, TextExplainer
-from gpuxai.core.game import Format
+from gpuxai.core.masker import Format
+from gpuxai.core.model import ScoreKind
 from gpuxai.engine.batches import Batcher, Job, Runner
-from gpuxai.engine.model import Model, Tuning
-from gpuxai.engine.outputs import Readout
+from gpuxai.engine.readout import Readout
+from gpuxai.engine.replica import Replica
+from gpuxai.engine.variants import Tuning, make_variant
 from gpuxai.estimation import surrogate
 from gpuxai.estimation.distributions import CoinLaw, ShapleyLaw
 from gpuxai.estimation.regression import Design, Regression
 from gpuxai.estimation.sampling import draw
-from gpuxai.explainers.request import Request
 from gpuxai.maskers.image.paint import ImageMasker
+from gpuxai.methods import METHODS
+from gpuxai.models import adapt
 from gpuxai_kernels import render
 from tests.oracles import conv_net
 
@@ -61,9 +64,9 @@ def test_masks_forward_passes_and_the_solve_stay_on_a_fake_gpu(law, output, imag
     with FakeTensorMode(allow_non_fake_inputs=True), torch.no_grad():
         with torch.device(CUDA):
             net = conv_net().eval()
-        variant = Model(net).variant(CUDA, Tuning(torch.float16, True), {net[0]: net[1]})
-        job = Job(masker, sample.masks, Readout(output, torch.tensor([0, 2]).to(CUDA), False))
-        outputs = torch.stack(Batcher(32, lambda rows: None).run(variant.runner(), [job, job]))
+        variant = make_variant(adapt(net), CUDA, Replica(), Tuning(torch.float16, True), {net[0]: net[1]})
+        job = Job(masker, sample.masks, {"values": Readout(output, ScoreKind.LOGITS, torch.tensor([0, 2]).to(CUDA))})
+        outputs = torch.stack([named["values"] for named in Batcher(32).run(variant.runner(), [job, job])])
         regression = Regression(Design.of([sample, sample], law.anchored, CUDA))
         fit = regression.fit(outputs)
         fidelity = regression.fidelity(outputs, fit.residuals)
@@ -82,13 +85,16 @@ def test_rows_and_ids_are_rendered_on_the_device(method, bert):
             TabularExplainer(torch.nn.Linear(4, 2), table, groups=[[0, 1]], weights=table[:, 0]),
             table[0] + 9,
         )
-    masker = explainer._prepare(one, None, Request.of(method, None, None, 0)).masker
-    masks, keys = torch.rand(20, masker.n_features) < 0.5, torch.arange(20) % masker.n_backgrounds
-    runner = Runner(lambda batch: batch.flatten(1)[:, :2].double(), Format(meta, torch.float32))
-    jobs = [Job(masker, masks, torch.clone), Job(masker, masks, torch.clone, backgrounds=keys)]
-    assert [(part.shape, part.device) for part in Batcher(16, lambda rows: None).run(runner, jobs)] == [
-        ((20, 2), meta)
-    ] * 2
+    masker = explainer.masker(one, METHODS[method])
+    masks, keys = torch.rand(20, masker.features.count) < 0.5, torch.arange(20) % masker.features.backgrounds.count
+
+    def forward(batch, n_rows):
+        parts = list(batch.values()) if isinstance(batch, dict) else [batch]
+        return torch.cat(parts, 1)[:, :2].double()
+
+    jobs = [Job(masker, masks, {"all": torch.clone}), Job(masker, masks, {"all": torch.clone}, backgrounds=keys)]
+    results = Batcher(16).run(Runner(forward, Format(meta, torch.float32)), jobs)
+    assert [(named["all"].shape, named["all"].device) for named in results] == [((20, 2), meta)] * 2
 
 
 class Waits(TorchDispatchMode):
@@ -126,7 +132,9 @@ def count_waits(work):
 
 @pytest.mark.parametrize("method", [Shap(estimator="regression"), Lime(estimator="regression", top_k=3)])
 def test_waits_do_not_grow_with_the_batches(image, method):
-    explainer = ImageExplainer(conv_net(), segments="grid", n_segments=16, output="probability", batch_size=20)
+    # At the model's own precision, or one budget's probe might try more variants than the other's.
+    options = {"segments": "grid", "n_segments": 16, "output": "probability", "precision": "full", "batch_size": 20}
+    explainer = ImageExplainer(conv_net(), **options)
     few, many = (count_waits(lambda n=n: explainer.explain(image, method, budget=n)) for n in (100, 600))
     assert few["cpu"] > 0
     assert few == many

@@ -17,7 +17,7 @@ from benchmarks.accuracy.figure import draw_curves
 from benchmarks.accuracy.suite import METHODS, OUTPUTS, SUITE, Subject
 from benchmarks.accuracy.trials import SEEDS, Trial, start_shapiq
 from benchmarks.harness import OUT, Setting, Table, geometric_mean, seconds
-from gpuxai.core.game import default_batch_size
+from gpuxai.core.masker import default_batch_size
 
 HELD_OUT = [subject for subject in SUITE if not subject.tuning]
 BUDGETS = (256, 1000)

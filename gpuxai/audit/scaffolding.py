@@ -15,13 +15,11 @@ from gpuxai.audit.boosting import HeldOut, Questions, Trees
 from gpuxai.audit.evidence import Evidence, Scaffolding
 from gpuxai.audit.perturbations import Perturbation, perturbations
 from gpuxai.core.checks import one_line, whole_number
-from gpuxai.engine.core import Engine
-from gpuxai.engine.outputs import Output
+from gpuxai.core.model import Output
 from gpuxai.explainers.table import TabularExplainer
 from gpuxai.io.arrays import as_array, is_frame, records
 from gpuxai.maskers.table.background import Background
 from gpuxai.maskers.table.columns import Schema
-from gpuxai.maskers.table.rows import TableMasker
 
 LEAST_ROWS = 100
 _MOST_ROWS = 2000
@@ -135,11 +133,13 @@ class _Audit:
 
     def __init__(self, explainer: TabularExplainer, rng: np.random.Generator) -> None:
         self._explainer, self.n_evals = explainer, 0
-        schema, data = explainer._background.schema, explainer._background.data
+        schema, data = explainer.masker.background.schema, explainer.masker.background.data
         self.real = Background(schema, data[rng.permutation(len(data))[:_MOST_ROWS]], None, None, None)
         columns, rows = list(enumerate(schema.columns)), self.real.data
         self.names = [column.name if schema.named else place for place, column in columns]
-        self.coded = torch.tensor([c.levels is not None or place in explainer._categorical for place, c in columns])
+        self.coded = torch.tensor(
+            [c.levels is not None or place in explainer.masker.categorical for place, c in columns]
+        )
         scores = self._scores(schema, rows)
         # Two classes' probabilities or margins say the same thing twice.
         mirrored = scores.shape[1] == 2 and bool(scores.sum(1).std() <= 1e-4 * scores[:, 0].std())
@@ -156,13 +156,8 @@ class _Audit:
 
     def _scores(self, schema: Schema, rows: Tensor) -> Tensor:
         """The model's scores on whole rows: each is a background, behind a mask that keeps nothing."""
-        model, home, n_columns = self._explainer._model, self._explainer._home, rows.shape[1]
-        masker = TableMasker(Background(schema, rows, None, None, None), schema, rows[0], torch.arange(n_columns), home)
-        with model.evaluating(model.device(home)):
-            engine = Engine(model, masker)
-            forms = self._explainer._alternatives(masker)
-            form = forms[engine.first_accepted(forms)]
-            (scores,) = engine.scores(form, [torch.zeros(rows.shape, dtype=torch.bool)], [torch.arange(len(rows))])
+        masker = self._explainer.masker.whole_rows(Background(schema, rows, None, None, None))
+        scores = self._explainer.scores(masker, torch.zeros(rows.shape, dtype=torch.bool), torch.arange(len(rows)))
         self.n_evals += len(rows)
         if not scores.isfinite().all():
             raise ValueError("The model returned NaN or infinity. Leave out the rows that it cannot score.")

@@ -1,7 +1,7 @@
 """The command that compares methods."""
 
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, cast
+from typing import Annotated
 
 from typer import Argument, Context, Option
 
@@ -9,9 +9,6 @@ import gpuxai
 from gpuxai.cli import options as opt
 from gpuxai.cli.models import explainer_for
 from gpuxai.io.atomic import check_destination
-
-if TYPE_CHECKING:
-    from gpuxai.explainers.image import ImageExplainer
 
 _FIGURE = Path("gpuxai-compare.png")
 
@@ -50,14 +47,14 @@ def compare(
     csv = csv or out.with_suffix(".csv")
     check_figure_path(out)
     check_destination(csv)
-    files = [
-        file for path in images for file in ([path / n for n in Folder(path).names()] if path.is_dir() else [path])
-    ]
+    files = []
+    for path in images:
+        files += [path / name for name in Folder(path).names()] if path.is_dir() else [path]
     files = [file for file in files if file.name != _FIGURE.name]  # left in the folder by an earlier comparison
     opt.check_distinct(files, [out, csv])
     for file in files:
         read_image(file)
-    explainer = cast("ImageExplainer", explainer_for(context.params, "image"))
+    explainer = explainer_for(context.params, "image")
     wanted = opt.parse_targets([target] if target else None, explainer)
     comparison = gpuxai.audit.compare(
         explainer, files, chosen, target=wanted[0] if wanted else None, budget=budget, seed=seed

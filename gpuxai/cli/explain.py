@@ -59,23 +59,28 @@ def explain(
     in_table = source is not None and (kind == "table" or column is not None)
     if row is not None and not in_table:
         raise ValueError("--row chooses a row of a CSV file. Leave it out here.")
-    one: Any = text if source is None else read_image(source) if kind == "image" else source
-    stem = "text" if source is None else source.stem + f"-{row or 0}" * in_table
-    out = out or Path(f"{stem}-{request.method.name}.{'html' if kind == 'text' else 'png'}")
+    input: Any = text if source is None else source
+    if source is not None and kind == "image":
+        input = read_image(source)
+    out = out or _default_out(source, (row or 0) if in_table else None, request.method.name, kind)
     as_page = out.suffix.lower() == ".html"
-    (check_destination if as_page else check_figure_path)(out)
+    if as_page:
+        check_destination(out)
+    else:
+        check_figure_path(out)
     opt.check_distinct(list(filter(None, [source, background])), list(filter(None, [out, save])))
     if save is not None:
         check_destination(save)
+
     explainer = explainer_for(context.params, kind)
     if in_table:
         from gpuxai.runs.inputs import inputs_for
 
         inputs = inputs_for(explainer, source, column)
-        one = inputs.fetch(str(whole_number("--row", row or 0, 0, len(inputs.names()) - 1)))
+        input = inputs.fetch(str(whole_number("--row", row or 0, 0, len(inputs.names()) - 1)))
     start = time.perf_counter()
     explanation = explainer.explain(
-        one, method, target=opt.parse_targets(target, explainer), budget=budget, tolerance=tolerance, seed=seed
+        input, method, target=opt.parse_targets(target, explainer), budget=budget, tolerance=tolerance, seed=seed
     )
     if kind == "text" and sys.stdout.isatty() and not os.environ.get("NO_COLOR"):
         print(explanation.highlight())
@@ -85,10 +90,19 @@ def explain(
     if as_page:
         page = f'<!DOCTYPE html>\n<meta charset="utf-8">\n<title>gpuxai</title>\n{explanation.to_html()}\n'
         out.write_text(page, "utf-8", "replace")
+    elif kind == "table" and len(explanation.targets) == 1 and explanation.rule is None:
+        explanation.waterfall(path=out)
     else:
-        steps = len(explanation.targets) == 1 and explanation.rule is None
-        (explanation.waterfall if kind == "table" and steps else explanation.plot)(path=out)
+        explanation.plot(path=out)
     print(f"Wrote {out}")
+
+
+def _default_out(source: Path | None, row: int | None, method: str, kind: str) -> Path:
+    stem = "text" if source is None else source.stem
+    if row is not None:
+        stem += f"-{row}"
+    suffix = "html" if kind == "text" else "png"
+    return Path(f"{stem}-{method}.{suffix}")
 
 
 def demo(

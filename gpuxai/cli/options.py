@@ -64,5 +64,9 @@ def check_distinct(inputs: Sequence[Path], outputs: Sequence[Path]) -> None:
 
 def parse_targets(targets: list[str] | None, explainer: Any) -> list[int | str] | None:
     """A number is an index, unless it is the label of an estimator's class."""
-    labels = explainer.class_names if explainer._model.classes else ()
-    return [int(one) if re.fullmatch(r"-?[0-9]+", one) and one not in labels else one for one in targets or ()] or None
+    labels = explainer.class_names if explainer.adapter.labels else ()
+    parsed: list[int | str] = []
+    for target in targets or ():
+        is_index = re.fullmatch(r"-?[0-9]+", target) and target not in labels
+        parsed.append(int(target) if is_index else target)
+    return parsed or None

@@ -9,9 +9,9 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import torch
 from torch import Tensor
 
+from gpuxai.core.attribution import Stop
 from gpuxai.core.checks import whole_number
 from gpuxai.core.findings import Interaction, LocalTree, Rule
-from gpuxai.core.attribution import Stop
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure

@@ -7,7 +7,7 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
@@ -100,6 +100,8 @@ class DeviceMasker(Masker):
     It renders straight onto the model's device, in the model's dtype and layout, and can share a batch with the
     maskers of other inputs. The built-in maskers are of this kind, and a user's own is wrapped in one.
     """
+
+    least_work_to_tune: ClassVar[int] = 0  # a model of fewer multiply-adds a row runs as given, on any device
 
     @property
     @abstractmethod

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 OUTPUTS = ("raw", "probability", "softmax", "sigmoid", "log_odds")
 Output = str | Callable[[Any], Any]  # one of OUTPUTS, or a function of what the model returns
+Autocast = Callable[[], AbstractContextManager[Any]]
 
 
 class ScoreKind(enum.Enum):
@@ -56,7 +57,7 @@ class ModelAdapter(ABC):
     estimator: Any = None  # any other object whose method is called, such as a scikit-learn estimator
     takes_tensors: bool = False  # it is a module's forward pass, so a table must reach it as a tensor
     is_scikit_learn: bool = False
-    predicts_labels: bool = False  # its one column of scores is a classifier's `predict`
+    gives_probabilities: bool = False  # its scores are known to be probabilities before any is seen
     text_input: TextInput = TextInput()
     max_batch_size: int | None = None
 
@@ -64,6 +65,11 @@ class ModelAdapter(ABC):
     def labels(self) -> list[Any] | None:
         """A classifier's own label for each column of the scores, which may be a number other than its index."""
         return None
+
+    @property
+    def predicts_labels(self) -> bool:
+        """Whether its one column of scores is a classifier's `predict`."""
+        return False
 
     @property
     def class_names(self) -> Sequence[Any] | None:
@@ -83,6 +89,11 @@ class ModelAdapter(ABC):
     def in_channels(self) -> int | None:
         """The channels that its first convolution reads."""
         return None
+
+    @property
+    def may_prefer_channels_last(self) -> bool:
+        """Whether it may hold convolutions, which run faster on images in that memory layout."""
+        return True
 
     @property
     def has_embeddings(self) -> bool:
@@ -112,10 +123,12 @@ class ModelAdapter(ABC):
         """Eval mode without gradients or autocast, whatever the caller's modes. Every flag is put back afterwards."""
 
     @abstractmethod
-    def scores(self, function: Callable[..., Any], batch: Any, n_rows: int) -> Tensor:
+    def scores(self, function: Callable[..., Any], batch: Any, n_rows: int, autocast: Autocast) -> Tensor:
         """Call the model on a masker's batch, and give `[n_rows, C]`.
 
-        `function` is `self.function`, or a faster copy of it that the engine made.
+        Args:
+            function: `self.function`, or a faster copy of it that the engine made.
+            autocast: makes the context to call it in. A user's `output` function runs outside that.
         """
 
     @abstractmethod

@@ -1,1 +1,1 @@
-"""The only code that calls the model."""
+"""The only code that calls the model. Start reading at `Engine.open`, in engine.py."""

@@ -1,139 +1,238 @@
 """The loop that renders masks and runs the model, one batch at a time."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from gpuxai.core.game import Format, Masker, Rows
+from gpuxai.core.masker import DeviceMasker, Format, Rows
 from gpuxai.engine.devices import threads
+
+Reader = Callable[[Tensor], Tensor]  # from a batch's scores [B, C] to the columns that are kept of them
+
+# What PyTorch's errors say when memory runs out: on the CPU, on a GPU, in cuBLAS, and in cuDNN.
+_OUT_OF_MEMORY_SIGNS = ("DefaultCPUAllocator", "out of memory", "STATUS_ALLOC_FAILED", "a valid cuDNN algorithm")
 
 
 @dataclass(frozen=True)
 class Runner:
     """One way to call the model."""
 
-    forward: Callable[[Any], Tensor]  # from a batch to scores [B, C]
+    forward: Callable[[Any, int], Tensor]  # from a batch and its number of rows to scores [B, C]
     format: Format
     fixed_shape: bool = False  # pad every batch to full size, so that one compiled graph serves all
 
 
 @dataclass(frozen=True)
 class Job:
-    masker: Masker
-    masks: Tensor  # [M, D], M > 0
-    reduce: Callable[[Tensor], Tensor]  # from scores [B, C] to what is kept of them, [B, T]
-    averaged: bool = True  # over the masker's backgrounds; otherwise only the first is shown
-    backgrounds: Tensor | None = None  # [M]: the one that each mask shows, in place of either
+    """The masks of one input, and what to keep of their scores.
 
+    By default each mask is run with every one of the masker's backgrounds, and what is kept is averaged over them.
+    """
 
-class _Task:
-    """A job under way. Its rows run through the backgrounds of one mask, then those of the next."""
-
-    def __init__(self, job: Job, device: torch.device) -> None:
-        self.job = job
-        self._order = job.masker.order(job.masks)
-        self._on_host = job.masks if self._order is None else job.masks[self._order]
-        self._masks = self._on_host.to(device)
-        self._repeats = job.masker.n_backgrounds if job.averaged and job.backgrounds is None else 1
-        self.n_rows = len(job.masks) * self._repeats
-        chosen, weights = job.backgrounds, job.masker.weights if self._repeats > 1 else None
-        self._chosen = None if chosen is None else (chosen if self._order is None else chosen[self._order]).to(device)
-        self._weights = None if weights is None else (weights * self._repeats).to(device)
-
-    def _places(self, rows: slice, device: torch.device) -> Tensor:
-        return torch.arange(rows.start, rows.stop, device=device).clamp_max(self.n_rows - 1)
-
-    def rows(self, rows: slice) -> Rows:
-        """Rows past the end repeat the last."""
-        if rows.stop <= self.n_rows and (self._chosen is not None or self.job.masker.n_backgrounds == 1):
-            return Rows(self._masks[rows], self._on_host[rows], None if self._chosen is None else self._chosen[rows])
-        places, on_host = self._places(rows, self._masks.device), self._places(rows, self._on_host.device)
-        return Rows(
-            self._masks.index_select(0, places // self._repeats),
-            self._on_host.index_select(0, on_host // self._repeats),
-            places % self._repeats if self._chosen is None else self._chosen[places],
-        )
-
-    def keep(self, rows: slice, scores: Tensor) -> None:
-        kept = self.job.reduce(scores)
-        if rows.start == 0:  # one allocation per job: a small tensor per batch would fragment the heap
-            self._sums = kept.new_zeros((len(self._masks), kept.shape[1]))
-        if self._repeats == 1:
-            self._sums[rows] = kept
-        else:
-            places = self._places(rows, kept.device)
-            kept = kept if self._weights is None else kept * self._weights[places % self._repeats, None]
-            self._sums.index_add_(0, places // self._repeats, kept)
-
-    def result(self) -> Tensor:
-        means = self._sums if self._repeats == 1 else self._sums / self._repeats
-        return means if self._order is None else means[self._order.argsort().to(means.device)]
-
-
-def out_of_memory(error: BaseException) -> bool:
-    signs = ("DefaultCPUAllocator", "out of memory", "STATUS_ALLOC_FAILED", "a valid cuDNN algorithm")
-    return isinstance(error, MemoryError | torch.OutOfMemoryError) or (
-        isinstance(error, RuntimeError) and any(sign in str(error) for sign in signs)
-    )
+    masker: DeviceMasker
+    masks: Tensor  # [M, D] on the CPU, with M > 0
+    readers: Mapping[Any, Reader]  # by the name of the output that each gives
+    backgrounds: Tensor | None = None  # [M]: run each mask with only this background
+    first_background_only: bool = False  # or run each with only the first
 
 
 class Batcher:
-    """Runs jobs end to end through full batches, and halves the batch when memory runs out."""
+    """Runs jobs one after another through full batches, so that a batch may hold the rows of several inputs.
 
-    def __init__(self, size: int, advance: Callable[[float], Any]) -> None:
+    It halves the batch when memory runs out, and keeps that size for later jobs.
+    """
+
+    def __init__(self, size: int, on_progress: Callable[[float], Any] | None = None) -> None:
         self.size = size
-        self.model_threads: int | None = None  # to give back to the model, while the rest runs on fewer
-        self._advance = advance
+        self._on_progress = on_progress
+        self._model_threads: int | None = None
 
-    def run(self, runner: Runner, jobs: Sequence[Job]) -> list[Tensor]:
-        """Each job's reduced scores, `[M, T]`, on the runner's device. The loop never waits for the device."""
-        tasks = [_Task(job, runner.format.device) for job in jobs]
-        renderers: dict[int, Callable[[Rows], Any]] = {}
-        index = start = 0  # the next task and row
-        while index < len(tasks):
-            spans = _spans(tasks, index, start, self.size)
-            n_rows = sum(rows.stop - rows.start for _, rows in spans)
-            last, end = spans[-1]
-            padded = (
-                [*spans[:-1], (last, slice(end.start, end.stop + self.size - n_rows))] if runner.fixed_shape else spans
-            )
+    def run(self, runner: Runner, jobs: Sequence[Job]) -> list[dict[Any, Tensor]]:
+        """Each job's named outputs, with a row for each mask, on the runner's device. No batch waits for the device."""
+        tasks = [_Task(job, runner.format) for job in jobs]
+        first_task = 0
+        while first_task < len(tasks):
+            spans = _next_batch(tasks, first_task, self.size)
+            n_rows = sum(span.n_rows for span in spans)
             try:
-                renderers = {i: renderers.get(i) or jobs[i].masker.renderer(runner.format) for i, _ in spans}
-                batch = jobs[index].masker.join([renderers[i](tasks[i].rows(rows)) for i, rows in padded])
-                with threads(self.model_threads):
-                    scores = runner.forward(batch).to(runner.format.device)
+                scores = self._forward(runner, spans, n_rows)
             except (RuntimeError, MemoryError) as error:
                 self.halve(self.size if runner.fixed_shape else n_rows, error)
                 continue
-            finally:
-                batch = None
-            used = 0
-            for i, rows in spans:
-                tasks[i].keep(rows, scores[used : (used := used + rows.stop - rows.start)])
-            self._advance(n_rows / jobs[index].masker.n_backgrounds)
-            index, start = (last + 1, 0) if end.stop == tasks[last].n_rows else (last, end.stop)
+            start = 0
+            for span in spans:
+                span.task.add(scores[start : start + span.n_rows])
+                start += span.n_rows
+            first_task += sum(span.task.is_done for span in spans)
+            if self._on_progress is not None:
+                self._on_progress(n_rows / spans[0].task.n_backgrounds)
         return [task.result() for task in tasks]
 
-    def halve(self, rows: int, error: BaseException) -> None:
-        """After a batch of `rows` raised `error`: go on with half as many if that may help, or else raise."""
-        if not out_of_memory(error):
+    def scores(
+        self,
+        runner: Runner,
+        maskers: Sequence[DeviceMasker],
+        masks: Sequence[Tensor],
+        backgrounds: Sequence[Tensor] | None = None,
+    ) -> list[Tensor]:
+        """All scores `[M, C]` for each masker's masks, with the backgrounds that are named or else the first."""
+        readers = {"scores": _unchanged}
+        jobs = []
+        for index, masker in enumerate(maskers):
+            named = None if backgrounds is None else backgrounds[index]
+            jobs.append(Job(masker, masks[index], readers, named, first_background_only=True))
+        return [outputs["scores"] for outputs in self.run(runner, jobs)]
+
+    def _forward(self, runner: Runner, spans: Sequence["_Span"], n_rows: int) -> Tensor:
+        padding = self.size - n_rows if runner.fixed_shape else 0
+        parts = [span.task.render(span.n_rows) for span in spans[:-1]]
+        parts.append(spans[-1].task.render(spans[-1].n_rows + padding))
+        batch = spans[0].task.job.masker.join(parts)
+        del parts  # or they would take as much memory again during the forward pass
+        with threads(self._model_threads):
+            return runner.forward(batch, n_rows + padding).to(runner.format.device)
+
+    def halve(self, n_rows: int, error: BaseException) -> None:
+        """After a batch of `n_rows` raised `error`: go on with half as many if memory ran out, or else raise."""
+        if not _is_out_of_memory(error):
             raise error
-        if rows == 1:
+        if n_rows == 1:
             raise MemoryError(
                 "Out of memory with a batch of one. Use a smaller input or model, free the device, or choose another."
             ) from error
-        self.size = rows // 2
+        self.size = n_rows // 2
+
+    @contextmanager
+    def leaving_threads_to_model(self) -> Iterator[None]:
+        """Run everything but the model on one thread.
+
+        This is for a model in another library, such as NumPy. That library's threads spin on after each call, and
+        PyTorch's threads would then fight them for the cores, and take several times as long as one does.
+        """
+        self._model_threads = torch.get_num_threads()
+        try:
+            with threads(1):
+                yield
+        finally:
+            self._model_threads = None
 
 
-def _spans(tasks: Sequence[_Task], index: int, start: int, size: int) -> list[tuple[int, slice]]:
-    """The jobs and rows that make up the batch beginning at one row of one job."""
+class _Task:
+    """A job under way. It has a row for each background of the first mask, then for each of the second, and so on."""
+
+    def __init__(self, job: Job, format: Format) -> None:
+        self.job = job
+        self._format = format
+        backgrounds = job.masker.features.backgrounds
+        self.n_backgrounds = backgrounds.count
+        is_averaged = job.backgrounds is None and not job.first_background_only
+        self._rows_per_mask = backgrounds.count if is_averaged else 1
+        self._n_rows = len(job.masks) * self._rows_per_mask
+        self._n_done = 0
+
+        # A masker may want its masks in another order, such as the longest texts first.
+        self._order = job.masker.order(job.masks)
+        self._host_masks = self._in_order(job.masks)
+        self._masks = self._host_masks.to(format.device)
+        self._named_backgrounds = None
+        if job.backgrounds is not None:
+            self._named_backgrounds = self._in_order(job.backgrounds).to(format.device)
+        self._weights = None  # of the backgrounds, with a mean of 1
+        if self._rows_per_mask > 1 and backgrounds.weights is not None:
+            self._weights = (backgrounds.weights * backgrounds.count).to(format.device)
+
+        self._renderer: Callable[[Rows], Any] | None = None
+        self._sums: dict[Any, Tensor] = {}  # by output, over the backgrounds of each mask
+
+    def _in_order(self, by_mask: Tensor) -> Tensor:
+        return by_mask if self._order is None else by_mask[self._order]
+
+    @property
+    def n_left(self) -> int:
+        return self._n_rows - self._n_done
+
+    @property
+    def is_done(self) -> bool:
+        return self.n_left == 0
+
+    def render(self, n_rows: int) -> Any:
+        """The next rows, as part of a batch. Any past the end are padding, and repeat the last."""
+        if self._renderer is None:  # made late and dropped early, as it holds the input on the device
+            self._renderer = self.job.masker.renderer(self._format)
+        return self._renderer(self._next_rows(n_rows))
+
+    def _next_rows(self, n_rows: int) -> Rows:
+        named = self._named_backgrounds
+        if n_rows <= self.n_left and (named is not None or self.n_backgrounds == 1):  # slices will do
+            rows = slice(self._n_done, self._n_done + n_rows)
+            return Rows(self._masks[rows], self._host_masks[rows], None if named is None else named[rows])
+        indices = self._next_indices(n_rows, self._masks.device)
+        host_indices = self._next_indices(n_rows, self._host_masks.device)
+        return Rows(
+            masks=self._masks.index_select(0, indices // self._rows_per_mask),
+            host_masks=self._host_masks.index_select(0, host_indices // self._rows_per_mask),
+            backgrounds=indices % self._rows_per_mask if named is None else named[indices],
+        )
+
+    def _next_indices(self, n_rows: int, device: torch.device) -> Tensor:
+        return torch.arange(self._n_done, self._n_done + n_rows, device=device).clamp_max(self._n_rows - 1)
+
+    def add(self, scores: Tensor) -> None:
+        """Keep what the job wants of the scores of the next rows."""
+        n_rows = len(scores)
+        for name, read in self.job.readers.items():
+            columns = read(scores)
+            if name not in self._sums:  # one allocation per job: a small tensor per batch would fragment the heap
+                self._sums[name] = columns.new_zeros((len(self._masks), columns.shape[1]))
+            if self._rows_per_mask == 1:
+                self._sums[name][self._n_done : self._n_done + n_rows] = columns
+                continue
+            indices = self._next_indices(n_rows, columns.device)
+            if self._weights is not None:
+                columns = columns * self._weights[indices % self._rows_per_mask, None]
+            self._sums[name].index_add_(0, indices // self._rows_per_mask, columns)
+        self._n_done += n_rows
+        if self.is_done:
+            self._renderer = None
+
+    def result(self) -> dict[Any, Tensor]:
+        """Each output's mean over the backgrounds, in the order in which the masks were given."""
+        outputs = self._sums
+        if self._rows_per_mask > 1:
+            outputs = {name: sums / self._rows_per_mask for name, sums in outputs.items()}
+        if self._order is not None:
+            positions = self._order.argsort().to(self._format.device)
+            outputs = {name: means[positions] for name, means in outputs.items()}
+        return outputs
+
+
+class _Span(NamedTuple):
+    """A task's part in one batch: its next `n_rows` rows."""
+
+    task: _Task
+    n_rows: int
+
+
+def _next_batch(tasks: Sequence[_Task], first_task: int, size: int) -> list[_Span]:
     spans = []
-    while size and index < len(tasks):
-        stop = min(tasks[index].n_rows, start + size)
-        spans.append((index, slice(start, stop)))
-        size -= stop - start
-        index, start = index + 1, 0
+    room = size
+    for task in tasks[first_task:]:
+        spans.append(_Span(task, min(task.n_left, room)))
+        room -= spans[-1].n_rows
+        if room == 0:
+            break
     return spans
+
+
+def _unchanged(scores: Tensor) -> Tensor:
+    return scores
+
+
+def _is_out_of_memory(error: BaseException) -> bool:
+    if isinstance(error, MemoryError | torch.OutOfMemoryError):
+        return True
+    return isinstance(error, RuntimeError) and any(sign in str(error) for sign in _OUT_OF_MEMORY_SIGNS)

@@ -1,5 +1,6 @@
-"""What an explanation costs beside its masks. Work is counted, as no answer may depend on timing."""
+"""How much work a model does. It is counted and not timed, so that no answer depends on how busy the machine is."""
 
+import math
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
@@ -9,51 +10,53 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from gpuxai.engine.probe import probe_masks
-from gpuxai.estimation.sampling import safe_budget
+# All of these are in multiply-adds.
+SURROGATE_WORK = 25_000_000  # takes about as long as the surrogate spends on each real mask
+CHEAP = 2_500_000  # the surrogate makes a call worth about four, and below this those four are the quicker way
+_RENDERING_WORK = 6  # takes as long as rendering one element of an image
+RENDERING_BOUND = 32  # for each element of the input; below it, rendering is the greater part of the work
 
-# Multiply-adds a row. The first takes about as long as the surrogate does for one mask. Below the second, the four
-# calls that a call with the surrogate is worth take less.
-LEAST_COSTLY, CHEAP = 25_000_000, 2_500_000
-IDLE = 32  # multiply-adds for each element of the input; below it, rendering is the greater part of the work
-_WEIGHTED = (torch.nn.functional.linear, torch.conv1d, torch.conv2d, torch.conv3d)
-
-
-def budget_within(n_rows: int, n_features: int) -> int:
-    """The budget whose masks and first probes make `n_rows` together, unless it can spare none or would enumerate."""
-    if n_rows >= 1 << n_features:
-        return n_rows
-    return max(n_rows - len(probe_masks(n_features, n_rows)) - 1, min(n_rows, safe_budget(n_features)))
+_LINEAR_LAYERS = (torch.nn.functional.linear, torch.conv1d, torch.conv2d, torch.conv3d)
 
 
-class Work(TorchFunctionMode):
-    """The multiply-adds of linear layers and convolutions, which tell whether the surrogate is worth its time."""
+def cheap_limit(row_shape: tuple[int, ...]) -> int:
+    """The work for one row under which a model of such rows is too cheap to repay the surrogate."""
+    if len(row_shape) < 2:  # it was measured for images, and token ids say nothing of the work of rendering
+        return 0
+    return CHEAP - _RENDERING_WORK * math.prod(row_shape)
 
-    total = 0
-    _last: Tensor | None = None  # the last row of the last such layer, if it is a row of scores
+
+class WorkCounter(TorchFunctionMode):
+    """Watches the linear layers and convolutions that run inside it, whether or not they belong to a module."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.multiply_adds = 0
+        self._last_row: Tensor | None = None  # of the last layer's result, if that had one number for each unit
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
-        if func in _WEIGHTED and len(args) > 1 and isinstance(args[1], Tensor):
-            self.total += result.numel() * args[1].shape[1:].numel()
-            is_row = not result.is_nested and result.numel() == len(result) * len(args[1]) > 0
-            self._last = result[-1].flatten().clone() if is_row else None
+        if func in _LINEAR_LAYERS and len(args) > 1 and isinstance(args[1], Tensor):
+            weight = args[1]  # [units, ...]
+            self.multiply_adds += result.numel() * weight.shape[1:].numel()
+            could_be_scores = not result.is_nested and result.numel() == len(result) * len(weight) > 0
+            self._last_row = result[-1].flatten().clone() if could_be_scores else None
         return result
 
-    def gave(self, scores: Tensor) -> bool:
-        """Whether these rows of scores came straight from such a layer. They are then logits, unless they sum to 1."""
-        last = self._last
-        if scores.shape[1] > 1 and bool(((scores.double().sum(1) - 1).abs() < 1e-3).all()):
-            return False
-        return last is not None and last.shape == scores.shape[1:] and bool((scores == last.to(scores)).all(1).any())
+    def is_under(self, limit: int, n_rows: int) -> bool:
+        """Whether a row took less work than `limit`. A model that showed none may be scripted, or not PyTorch's."""
+        return 0 < self.multiply_adds < limit * n_rows
 
-    def is_slight(self, n_rows: int, limit: int = LEAST_COSTLY) -> bool:
-        """A model that showed no work may be scripted, or not be PyTorch's at all."""
-        return 0 < self.total < limit * n_rows
+    def last_layer_gave(self, scores: Tensor) -> bool:
+        """Whether the last linear layer's result is a row of these scores, so that no softmax came after it."""
+        if self._last_row is None or self._last_row.shape != scores.shape[1:]:
+            return False
+        return bool((scores == self._last_row.to(scores)).all(1).any())
 
 
 @contextmanager
-def counting() -> Iterator[Work]:
-    # A compiled model would be compiled again for the count's sake.
-    with torch.compiler.set_stance("force_eager") if "torch._dynamo" in sys.modules else nullcontext(), Work() as work:
+def counting() -> Iterator[WorkCounter]:
+    # Run a compiled model eagerly, or it would be compiled again for the count's sake.
+    may_be_compiled = "torch._dynamo" in sys.modules
+    with torch.compiler.set_stance("force_eager") if may_be_compiled else nullcontext(), WorkCounter() as work:
         yield work

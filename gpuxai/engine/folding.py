@@ -1,4 +1,8 @@
-"""Finding the batch norms that can be folded into the convolution before them."""
+"""Folding a batch norm into the convolution before it, which saves a pass over the activations.
+
+In eval mode a batch norm is a fixed scale and shift for each channel, so the convolution's weights can do its work.
+That is only sound where nothing else reads the convolution's result, and nothing else feeds the batch norm.
+"""
 
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
@@ -7,77 +11,110 @@ from typing import Any
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
+from torch.utils.weak import WeakIdKeyDictionary
+
+Folds = Mapping[nn.Conv2d, nn.Module]  # each convolution, and the batch norm that it can take over
 
 
-def remainder(norm: nn.Module) -> list[str] | None:
-    """The children that a batch norm applies after normalising, or None if it may do anything else."""
-    if type(norm).forward is nn.BatchNorm2d.forward and isinstance(norm, nn.BatchNorm2d):
+def layers_after_norm(norm: nn.Module) -> list[str] | None:
+    """The names of the children that a batch norm applies after normalising, or None if it is no known batch norm."""
+    if isinstance(norm, nn.BatchNorm2d) and type(norm).forward is nn.BatchNorm2d.forward:
         return []
     if (type(norm).__module__, type(norm).__name__) == ("timm.layers.norm_act", "BatchNormAct2d"):
         return ["drop", "act"]
     return None
 
 
-def _tensors(value: Any) -> Iterator[Tensor]:
-    if isinstance(value, Tensor):
-        yield value
-    elif isinstance(value, list | tuple | Mapping):
-        for part in value.values() if isinstance(value, Mapping) else value:
-            yield from _tensors(part)
+def folded_parameters(conv: nn.Conv2d, norm: Any) -> tuple[Tensor, Tensor]:
+    """The weight and bias of the convolution that does the work of both, in at least float32."""
+    mean, variance = _at_least_float32(norm.running_mean), _at_least_float32(norm.running_var)
+    scale = (variance + norm.eps).rsqrt()
+    if norm.weight is not None:
+        scale = scale * norm.weight
+    shift = -mean if conv.bias is None else conv.bias - mean
+    bias = shift * scale
+    if norm.bias is not None:
+        bias = bias + norm.bias
+    return conv.weight * scale[:, None, None, None], bias
 
 
 class FoldFinder(TorchFunctionMode):
     """Watches forward passes for convolutions whose result goes to one batch norm and nowhere else.
 
-    Watching real calls needs no tracing of the source, so it serves any model, and costs no pass of its own.
+    Watching real calls needs no tracing of the source, so it serves any model, and costs no pass of its own. It sees
+    torch functions and not modules, so it knows a convolution by its weight and a batch norm by its running mean.
     """
 
-    def __init__(self, model: nn.Module) -> None:
+    def __init__(self, convs: dict[Tensor, nn.Conv2d], norms: dict[Tensor, nn.Module]) -> None:
         super().__init__()
-        unhooked = [m for m in model.modules() if not m._forward_hooks and not m._forward_pre_hooks]
-        self._convs = {id(m._parameters.get("weight")): m for m in unhooked if isinstance(m, nn.Conv2d)}
-        self._norms = {
-            id(m.running_mean): m for m in unhooked if remainder(m) is not None and m.running_mean is not None
-        }
-        self._makers: dict[int, nn.Conv2d] = {}  # by the id of a convolution's result
+        self._conv_by_weight = convs
+        self._norm_by_mean = norms
+        self._conv_by_result: Any = WeakIdKeyDictionary()  # weak, so that watching keeps no activation alive
+        # In both of these, None stands for any operation other than a batch norm or a convolution.
         self._readers: defaultdict[nn.Conv2d, set[nn.Module | None]] = defaultdict(set)
         self._sources: defaultdict[nn.Module, set[nn.Conv2d | None]] = defaultdict(set)
 
-    def __bool__(self) -> bool:
-        return bool(self._convs and self._norms)
+    @staticmethod
+    def for_model(model: nn.Module) -> "FoldFinder | None":
+        """None if the model has nothing that could be folded."""
+        convs: dict[Tensor, nn.Conv2d] = {}
+        norms: dict[Tensor, nn.Module] = {}
+        for layer in model.modules():
+            if isinstance(layer, nn.Conv2d) and not _has_hooks(layer):
+                # Not layer.weight, which under a parametrisation is computed anew on each use.
+                weight = dict(layer.named_parameters(recurse=False)).get("weight")
+                if weight is not None:
+                    convs[weight] = layer
+            elif layers_after_norm(layer) is not None and not _has_hooks(layer):
+                if isinstance(layer.running_mean, Tensor):
+                    norms[layer.running_mean] = layer
+        return FoldFinder(convs, norms) if convs and norms else None
 
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         result = func(*args, **(kwargs or {}))
-        made = list(_tensors(result))
-        norm = self._norms.get(id(args[1])) if func is F.batch_norm and len(args) > 1 else None
+        made = list(_tensors_in(result))
+        if not made and func is not Tensor.__setitem__:  # reading a shape is no use of a tensor's values
+            return result
+
+        norm = self._norm_by_mean.get(args[1]) if func is F.batch_norm and len(args) > 1 else None
         if norm is not None:
-            self._sources[norm].add(self._makers.get(id(args[0])))
-        if made or func is Tensor.__setitem__:  # reading a shape is no use of the values
-            for tensor in _tensors((args, kwargs)):
-                if id(tensor) in self._makers:
-                    self._readers[self._makers[id(tensor)]].add(norm)
-        for tensor in made:  # ids are reused once a tensor is freed
-            self._makers.pop(id(tensor), None)
-        if func is F.conv2d and len(args) > 1 and id(args[1]) in self._convs:
-            self._makers[id(result)] = self._convs[id(args[1])]
+            self._sources[norm].add(self._conv_by_result.get(args[0]))
+        for tensor in _tensors_in((args, kwargs)):
+            conv = self._conv_by_result.get(tensor)
+            if conv is not None:
+                self._readers[conv].add(norm)
+
+        for tensor in made:  # after an operation in place, a tensor is no longer the convolution's result
+            self._conv_by_result.pop(tensor, None)
+        if func is F.conv2d and len(args) > 1 and args[1] in self._conv_by_weight:
+            self._conv_by_result[result] = self._conv_by_weight[args[1]]
         return result
 
-    def folds(self) -> dict[nn.Conv2d, nn.Module]:
-        return {
-            conv: norm
-            for conv, readers in self._readers.items()
-            for norm in readers
-            if len(readers) == 1 and norm is not None and self._sources[norm] == {conv}
-        }
+    def folds(self) -> Folds:
+        folds = {}
+        for conv, readers in self._readers.items():
+            norm = next(iter(readers))
+            if len(readers) == 1 and norm is not None and self._sources[norm] == {conv}:
+                folds[conv] = norm
+        return folds
 
 
-def fold(conv: nn.Conv2d, norm: Any) -> tuple[Tensor, Tensor]:
-    """The weight and bias of the convolution that does the work of both, in at least float32."""
-    mean, variance = (t.float() if t.element_size() < 4 else t for t in (norm.running_mean, norm.running_var))
-    scale = (variance + norm.eps).rsqrt()
-    if norm.weight is not None:
-        scale = scale * norm.weight
-    bias = (-mean if conv.bias is None else conv.bias - mean) * scale
-    return conv.weight * scale[:, None, None, None], bias if norm.bias is None else bias + norm.bias
+def _has_hooks(layer: nn.Module) -> bool:
+    """A user's hook must go on seeing what it saw, so such a layer is left alone."""
+    return bool(layer._forward_hooks or layer._forward_pre_hooks)  # noqa: SLF001  # torch lists hooks nowhere else
+
+
+def _at_least_float32(tensor: Tensor) -> Tensor:
+    return tensor.float() if tensor.element_size() < 4 else tensor
+
+
+def _tensors_in(value: Any) -> Iterator[Tensor]:
+    if isinstance(value, Tensor):
+        yield value
+    elif isinstance(value, Mapping):
+        yield from _tensors_in(list(value.values()))
+    elif isinstance(value, list | tuple):
+        for part in value:
+            yield from _tensors_in(part)

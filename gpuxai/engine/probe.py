@@ -1,123 +1,282 @@
-"""A few masks at the model's own precision: they fix the targets, and are the yardstick for faster arithmetic."""
+"""The probe: a few masks of each input, run on the model as it was given.
+
+It settles the targets, checks that the model has one answer to explain, and is the reference that faster arithmetic
+is measured against.
+"""
 
 import functools
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+import math
+from collections.abc import Sequence
+from contextlib import nullcontext, suppress
+from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from gpuxai.core.game import Masker
-from gpuxai.engine.outputs import Readout, Rivalry
+from gpuxai.core.evaluator import Game
+from gpuxai.core.explanation import Predicted
+from gpuxai.core.masker import DeviceMasker
+from gpuxai.core.method import Needs
+from gpuxai.core.model import ModelAdapter
+from gpuxai.core.targets import Target
+from gpuxai.engine import consistency, cost
+from gpuxai.engine.batches import Batcher, Job
+from gpuxai.engine.decision import Decision, find_decision
+from gpuxai.engine.folding import FoldFinder, Folds
+from gpuxai.engine.options import EngineOptions
+from gpuxai.engine.readout import Mirror, Readout, find_mirror
+from gpuxai.engine.replica import can_replicate
+from gpuxai.engine.targets import column_names, resolve_targets
+from gpuxai.engine.variants import Tuning, Variant
 
-LEAST_TUNED_BUDGET = 64  # below it, a probe costs more than tuning saves
-SHARE_FOR_16_BITS = 0.1  # of the outputs' spread; errors add in squares, so this is 1% of their variance
-SHARE_FOR_ROUNDING = 1e-3
-_SHARE_FOR_REPEATS = 0.05
+ENDS_ONLY = 2  # the budget of a caller that will bring its own few masks: the least probe, and no tuning
+
+_KEPT_SHARES = (0.4, 0.9)  # the probe's masks keep from this share of the features to that, where a classifier wavers
+# These keep all probes together, tuning included, within 5% of the budget plus 20 calls.
+_LEAST_PARTIAL_MASKS = 2
+_MOST_PARTIAL_MASKS = 10
+_BUDGET_PER_EXTRA_MASK = 200
+
+_REFUSALS = (RuntimeError, ValueError, TypeError, IndexError, AssertionError)  # how a model rejects a form of input
 
 
-@dataclass
-class ProbedGame:
-    """One input's game, with what the engine has learnt and spent on it."""
+@dataclass(frozen=True)
+class Query:
+    """One input to explain."""
 
-    masker: Masker
-    readout: Readout
-    targets: list[int]
-    target_names: list[str]
-    predicted: tuple[int, str, float]  # the leading output: its index, name and value
-    probe_masks: Tensor  # [P, D]; the first two are all kept and none kept
-    probe_outputs: Tensor  # [P, T], with the first background
-    ends: Tensor  # [2, T], over all of them
-    probe_scores: Tensor  # [P, C], as the model gave them
-    n_evals: int
-    mirrored: tuple[str, str] | None = None  # the names of two classes whose outputs have a constant sum
-    mirror_sum: int = 1
-    outcome: str = ""  # the decision in words, where `readout` reads one
-    exact: bool = False  # the answer is enumerated, so it deserves the model's own precision
-    tunable: bool = False
-    cheap: bool = False
-    precision: str = "full"
-    precision_error: float = 0.0
+    masker: DeviceMasker
+    target: Target = None
+    budget: int = ENDS_ONLY
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Probe:
+    """What the engine has learnt of one input, before any method runs."""
+
+    masker: DeviceMasker  # in the form that the model accepted
+    budget: int
+    game: Game  # the part that a method may know
+
+    masks: Tensor  # [P, D]; the first keeps every feature, and the second none
+    scores: Tensor  # [P, C], as the model gave them with the first background
+    values: Tensor  # [P, T], the targets' outputs from those
+    constant_targets: Tensor | None  # [T] bool: in floating point, no mask moved the output; None if none is so
+    n_evals: int  # the model calls that all this took
+
+    readout: Readout  # from scores to the targets' outputs
+    decision: Decision | None  # from scores to whether the model's decision stands, if the method needs that
+    target_names: tuple[str, ...]
+    predicted: Predicted
+    mirror: Mirror | None
+
+    is_too_light_to_tune: bool  # the model does so little that a faster variant would gain nothing
+    tuning: Tuning | None = None  # None runs the model as given
 
     @property
-    def n_features(self) -> int:
-        return self.masker.n_features
+    def precision(self) -> str:
+        """The arithmetic of the method's forward passes, as the record names it."""
+        if self.tuning is None or self.tuning.half is None:
+            return "full"
+        return str(self.tuning.half).removeprefix("torch.")
 
-    @property
-    def features(self) -> Masker:
-        return self.masker
 
-    @property
-    def spread(self) -> Tensor:
-        return _partly_kept(self.probe_outputs).std(0)
+class Observed(NamedTuple):
+    """What watching the probe's forward passes showed of the model."""
 
-    @functools.cached_property
-    def may_be_constant(self) -> bool:
-        """Whether some output, in floating point, was the same on every probe."""
-        return self.probe_scores.is_floating_point() and bool((self.probe_outputs == self.ends[0]).all(0).any())
-
-    @functools.cached_property
-    def _rivalry(self) -> Rivalry | None:
-        if self.masker.n_backgrounds > 1:  # a mean of softmaxes is not the softmax of a mean
-            return None
-        return Rivalry.choose(self.readout, self.targets, self.probe_scores.cpu())
-
-    @functools.cached_property
-    def end_logits(self) -> Tensor:
-        return self.ends[:, :0] if self._rivalry is None else self._rivalry(self.probe_scores[:2])
-
-    @property
-    def logit_places(self) -> Sequence[int]:
-        places = {target: place for place, target in enumerate(dict.fromkeys(self.targets))}
-        return [places[target] if self._rivalry else 0 for target in self.targets]
-
-    def reader(self, logits: bool) -> Callable[[Tensor], Tensor]:
-        """From the model's scores to the outputs, followed by the logits if wanted."""
-        if not logits or (rivalry := self._rivalry) is None:
-            return self.readout
-        return lambda scores: torch.cat([self.readout(scores), rivalry(scores)], 1)
-
-    @functools.cached_property
-    def neighbours(self) -> Tensor | None:
-        return self.masker.neighbours()
+    folds: Folds  # the batch norms that a tuned copy may fold into their convolutions
+    is_cheap: bool = False  # more calls would beat the surrogate's arithmetic
+    is_too_light_to_tune: bool = False
+    is_non_torch: bool = False  # it runs in another library, such as NumPy
+    ends_in_linear_layer: bool = False
 
 
 @functools.lru_cache(maxsize=256)
 def probe_masks(n_features: int, budget: int) -> Tensor:
-    """All kept, none kept, and masks that keep 40% to 90%, where a classifier changes its mind.
-
-    Their number keeps all probes together within 5% of the budget plus 20.
-    """
-    count = 0 if budget < 4 else 2 + min(budget // 200, 8)
-    inner = np.random.default_rng(0).random((count, n_features)) < np.linspace(0.4, 0.9, count)[:, None]
-    return torch.from_numpy(np.concatenate([np.ones((1, n_features), bool), np.zeros((1, n_features), bool), inner]))
-
-
-def error_share(outputs: Tensor, reference: Tensor, with_base: bool) -> Tensor:
-    """The worst target's root-mean-square error over its spread; infinite if an output is not finite.
-
-    The wholly hidden input often lies far from all others. It widens the spread only `with_base`: for a method
-    whose values account for that whole gap.
-    """
-    if not with_base:
-        outputs, reference = _partly_kept(outputs), _partly_kept(reference)
-    error = (outputs - reference).square().mean(0).sqrt()
-    return torch.where(error == 0, 0.0, error / reference.std(0)).nan_to_num(torch.inf, torch.inf).max()
+    """All kept, none kept, and a few fixed random masks, `[P, D]`. Callers share the result, and must not change it."""
+    n_partial = 0
+    if budget >= ENDS_ONLY + _LEAST_PARTIAL_MASKS:
+        n_partial = min(_LEAST_PARTIAL_MASKS + budget // _BUDGET_PER_EXTRA_MASK, _MOST_PARTIAL_MASKS)
+    kept_shares = np.linspace(*_KEPT_SHARES, n_partial)
+    partial = np.random.default_rng(0).random((n_partial, n_features)) < kept_shares[:, None]
+    ends = np.array([[True], [False]]).repeat(n_features, 1)
+    return torch.from_numpy(np.concatenate([ends, partial]))
 
 
-def _partly_kept(rows: Tensor) -> Tensor:
+def without_empty_mask(rows: Tensor) -> Tensor:
+    """A probe's rows without that of the wholly hidden input, unless the two ends are all there is."""
     return torch.cat([rows[:1], rows[2:]]) if len(rows) > 2 else rows
 
 
-def check_repeats(scores: Tensor, repeats: Sequence[Tensor], on_gpu: bool) -> None:
-    """Refuse a model that gave the whole input, row 0 of `scores`, other scores when asked again."""
-    unit = torch.finfo(scores.dtype).eps if scores.is_floating_point() else 0.0
-    scores = scores.double().nan_to_num(0, 0, 0)
-    rounding = max(8 * unit, 2e-3 if on_gpu else 1e-5)  # GPUs pick kernels by batch size, some of them TensorFloat-32
-    allowed = _SHARE_FOR_REPEATS * scores.std(0).norm() + rounding * scores[0].norm()
-    if any((repeat.double().nan_to_num(0, 0, 0) - scores[0]).norm() > allowed for repeat in repeats):
-        raise ValueError(
-            "The model gave two different answers for one input, so it has no one prediction to explain. "
-            "Call .eval() on any module inside it, and turn off whatever else is random or depends on the batch."
+class Prober:
+    """Probes inputs of one kind together, so that they share batches."""
+
+    def __init__(self, model: ModelAdapter, options: EngineOptions, batcher: Batcher, as_given: Variant) -> None:
+        self._model = model
+        self._options = options
+        self._batcher = batcher
+        self._as_given = as_given
+        self._runner = as_given.runner()
+        self._device = as_given.format.device
+
+    def probe(
+        self, queries: Sequence[Query], needs: Needs, class_names: Sequence[str] | None
+    ) -> tuple[list[Probe], Observed]:
+        maskers, n_tried = self.accepted_forms([query.masker for query in queries])
+        queries = [replace(query, masker=masker) for query, masker in zip(queries, maskers, strict=True)]
+
+        if self._options.probe_ends_only:
+            masks = [probe_masks(masker.features.count, ENDS_ONLY) for masker in maskers]
+            scores = self._batcher.scores(self._runner, maskers, masks)
+            repeats = [rows[:0] for rows in scores]
+            observed = Observed(folds={})
+        else:
+            masks = [probe_masks(query.masker.features.count, query.budget) for query in queries]
+            scores, repeats, observed = self._run_with_repeats(maskers, masks)
+
+        names = column_names(class_names, scores[0].shape[1], self._options.unnamed_column)
+        probes = []
+        for query, query_masks, query_scores, query_repeats in zip(queries, masks, scores, repeats, strict=True):
+            probes.append(self._read(query, query_masks, query_scores, query_repeats, names, needs, observed))
+
+        if self._options.check_batch_independence:
+            n_tried += consistency.check_batch_independence(self._batcher, self._runner, maskers[0], scores[0])
+        probes[0] = replace(probes[0], n_evals=probes[0].n_evals + n_tried)
+        return self._with_mean_bases(probes), observed
+
+    def accepted_forms(self, maskers: Sequence[DeviceMasker]) -> tuple[list[DeviceMasker], int]:
+        """The maskers in the first of their forms that the model runs on, and the calls that it took to find that.
+
+        The last form is taken untried, so that if it fails too the user sees the model's own error.
+        """
+        if not self._options.try_forms:
+            return list(maskers), 0
+        forms = [masker.forms(self._model) for masker in maskers]
+        whole_input = probe_masks(maskers[0].features.count, ENDS_ONLY)[:1]
+        last = len(forms[0]) - 1
+        for index in range(last):
+            with suppress(*_REFUSALS):
+                self._batcher.scores(self._runner, [forms[0][index]], [whole_input])
+                return [masker_forms[index] for masker_forms in forms], index + 1
+        return [masker_forms[last] for masker_forms in forms], last
+
+    def _run_with_repeats(
+        self, maskers: Sequence[DeviceMasker], masks: Sequence[Tensor]
+    ) -> tuple[list[Tensor], list[Tensor], Observed]:
+        """Each input's scores on its masks, its scores when the whole input is asked for again, and what was seen."""
+        with_repeat = [torch.cat([rows, rows[:1]]) for rows in masks]
+        all_scores, observed = self._run_watched(maskers, with_repeat)
+        scores = [rows[:-1] for rows in all_scores]
+        repeats = [rows[-1:] for rows in all_scores]
+        if not self._model.is_in_eval_mode:
+            # A batch norm in training mode gives equal rows of one batch equal scores, so ask in another batch too.
+            again = self._batcher.scores(self._runner, maskers, [rows[[0, 0]] for rows in masks])
+            repeats = [torch.cat(pair) for pair in zip(repeats, again, strict=True)]
+        return scores, repeats, observed
+
+    def _run_watched(self, maskers: Sequence[DeviceMasker], masks: Sequence[Tensor]) -> tuple[list[Tensor], Observed]:
+        """The scores, with the torch operations that made them watched for batch norms and counted."""
+        function = self._as_given.function
+        finder = None
+        if function is self._model.function and isinstance(function, nn.Module) and can_replicate(function):
+            finder = FoldFinder.for_model(function)
+        try:
+            with finder or nullcontext(), cost.counting() as work:
+                scores = self._batcher.scores(self._runner, maskers, masks)
+        except RuntimeError as error:
+            error.add_note(_what_the_model_was_given(maskers[0], self._device))
+            raise
+
+        masker = maskers[0]
+        n_rows = sum(len(rows) for rows in masks)
+        on_cpu = self._device.type == "cpu"
+        cheap_limit = self._options.cheap_multiply_adds or cost.cheap_limit(masker.shape)
+        is_rendering_bound = on_cpu and work.is_under(cost.RENDERING_BOUND * math.prod(masker.shape), n_rows)
+        return scores, Observed(
+            folds=finder.folds() if finder else {},
+            is_cheap=work.is_under(cheap_limit, n_rows),
+            is_too_light_to_tune=is_rendering_bound or work.multiply_adds < masker.least_work_to_tune * n_rows,
+            is_non_torch=on_cpu and masker.features.cheap and self._model.module is None and work.multiply_adds == 0,
+            ends_in_linear_layer=work.last_layer_gave(scores[-1]),
         )
+
+    def _read(
+        self,
+        query: Query,
+        masks: Tensor,
+        scores: Tensor,
+        repeats: Tensor,
+        names: Sequence[str],
+        needs: Needs,
+        observed: Observed,
+    ) -> Probe:
+        """Make sense of one input's scores: what they mean, which are its targets, and what its outputs are."""
+        host_scores = scores.cpu()
+        consistency.check_repeats(host_scores, repeats.cpu(), self._device)
+        whole_scores = host_scores[0].double()
+        targets = resolve_targets(query.target, whole_scores, names, self._model.labels)
+        target_names = tuple(names[target] for target in targets)
+
+        output = self._model.output
+        if needs.raw_scores or callable(output):  # a user's function has been applied to the scores already
+            output = "raw"
+        kind = self._model.score_kind(host_scores, output, observed.ends_in_linear_layer)
+        readout = Readout(output, kind, torch.tensor(targets, device=scores.device))
+        values = readout.check_finite(readout(scores))
+
+        best = int(whole_scores.argmax())
+        predicted = Predicted(best, names[best], float(readout.for_columns([best])(host_scores[:1])))
+        decision = None
+        if needs.decision:
+            decision = find_decision(readout, targets, names, predicted, values[0], needs.margin)
+
+        features = query.masker.features
+        game = Game(
+            features=features,
+            targets=targets,
+            ends=values[:2],
+            spread=without_empty_mask(values).std(0),
+            cheap=features.cheap or observed.is_cheap,
+            decision=decision.description if decision else "",
+        )
+        return Probe(
+            masker=query.masker,
+            budget=query.budget,
+            game=game,
+            masks=masks,
+            scores=scores,
+            values=values,
+            constant_targets=_constant_targets(scores, values),
+            n_evals=len(masks) + len(repeats),
+            readout=readout,
+            decision=decision,
+            target_names=target_names,
+            predicted=predicted,
+            mirror=find_mirror(readout, host_scores, names),
+            is_too_light_to_tune=observed.is_too_light_to_tune,
+        )
+
+    def _with_mean_bases(self, probes: list[Probe]) -> list[Probe]:
+        """The probe showed only the first background, but a game's output with none kept is the mean over all."""
+        indices = [index for index, probe in enumerate(probes) if probe.game.features.backgrounds.count > 1]
+        jobs = [Job(probes[i].masker, probes[i].masks[1:2], {"values": probes[i].readout}) for i in indices]
+        for index, outputs in zip(indices, self._batcher.run(self._runner, jobs), strict=True):
+            probe = probes[index]
+            base = probe.readout.check_finite(outputs["values"])
+            game = replace(probe.game, ends=torch.cat([probe.values[:1], base]))
+            probes[index] = replace(probe, game=game, n_evals=probe.n_evals + game.features.backgrounds.count)
+        return probes
+
+
+def _constant_targets(scores: Tensor, values: Tensor) -> Tensor | None:
+    is_constant = (values == values[0]).all(0)
+    return is_constant if scores.is_floating_point() and is_constant.any() else None
+
+
+def _what_the_model_was_given(masker: DeviceMasker, device: torch.device) -> str:
+    note = f"gpuxai gave the model inputs of shape {list(masker.shape)} on {device}. "
+    note += "Set device= if the model is elsewhere"
+    if masker.features.geometry.segments is not None:
+        note += ", and preprocess= if it wants another size, scaling or number of channels"
+    return note + "."

@@ -19,18 +19,30 @@ from torch.utils.data import DataLoader, Dataset
 In = TypeVar("In")
 Out = TypeVar("Out")
 
+_LEAST_INPUTS = 8  # fewer do not repay starting the workers
+_MOST_GPU_WORKERS = 8
+_MOST_CPU_WORKERS = 4
+_CORES_PER_CPU_WORKER = 4  # the model wants the cores too: with two cores, one worker made runs a tenth slower
+_INPUTS_AHEAD = 16  # over all workers
+_PARENT_CHECK_SECONDS = 0.2
+
 
 def default_workers(device: torch.device, n_inputs: int | None) -> int:
-    """None where a process cannot fork: spawning would run the user's script again, and needs all to pickle."""
-    if sys.platform != "linux" or multiprocessing.current_process().daemon or (n_inputs is not None and n_inputs < 8):
+    # A process that cannot fork gets none: spawning would run the user's script again, and needs all to pickle.
+    can_fork = sys.platform == "linux" and not multiprocessing.current_process().daemon
+    if not can_fork or (n_inputs is not None and n_inputs < _LEAST_INPUTS):
         return 0
     cores = len(os.sched_getaffinity(0)) // int(os.environ.get("LOCAL_WORLD_SIZE", 1))
-    # On the CPU the model wants the cores too: with two, a worker made runs a tenth slower.
-    return min(8, max(1, cores - 1)) if device.type == "cuda" else min(4, cores // 4)
+    if device.type == "cuda":
+        return min(_MOST_GPU_WORKERS, max(1, cores - 1))
+    return min(_MOST_CPU_WORKERS, cores // _CORES_PER_CPU_WORKER)
 
 
 class _Preparer(Dataset[bytes | None]):
-    """Both ways travel as bytes: tensors would each take a shared-memory file, of which containers allow few."""
+    """Prepares a pickled ticket, and gives the result pickled, or None if that failed.
+
+    Both travel as bytes, since each tensor would take a shared-memory file, and containers allow few of those.
+    """
 
     def __init__(self, prepare: Callable[[Any], Any]) -> None:
         self._prepare = prepare
@@ -73,8 +85,8 @@ def _follow_parent(worker: int) -> None:
 
     def watch() -> None:
         while os.getppid() == parent:
-            time.sleep(0.2)
-        os._exit(1)
+            time.sleep(_PARENT_CHECK_SECONDS)
+        os._exit(1)  # sys.exit would end only this thread
 
     threading.Thread(target=watch, daemon=True).start()
 
@@ -87,6 +99,7 @@ def prepare_ahead(
     tickets: Iterable[In], prepare: Callable[[In], Out], workers: int
 ) -> Generator[Out | Exception, None, None]:
     """`prepare` of each ticket, or its error, in order. An error of `tickets` itself is the last outcome."""
+    # For each ticket that was sent and not yet answered: its pickle, or its outcome if it could not be pickled.
     waiting: collections.deque[bytes | Out | Exception] = collections.deque()
     failed: list[Exception] = []
 
@@ -107,7 +120,9 @@ def prepare_ahead(
         sent = waiting.popleft()
         if not isinstance(sent, bytes):
             return sent
-        prepared: Out | Exception = _attempt(prepare, pickle.loads(sent)) if answer is None else pickle.loads(answer)
+        if answer is None:  # the worker failed or died, so this process tries
+            return _attempt(prepare, pickle.loads(sent))
+        prepared: Out = pickle.loads(answer)
         return prepared
 
     remaining = until_error()
@@ -127,7 +142,7 @@ def prepare_ahead(
 
 def _start(prepare: Callable[[Any], Any], packed: Iterable[bytes | None], workers: int) -> Iterator[bytes | None]:
     """A sampler runs in the main process and may yield anything, which lets any iterable feed the workers."""
-    with warnings.catch_warnings(action="ignore"):  # it counts cores, and frowns on forking beside threads
+    with warnings.catch_warnings(action="ignore"):  # of more workers than cores, and of forking beside threads
         loader = DataLoader(
             _Preparer(prepare),
             batch_size=None,
@@ -135,7 +150,7 @@ def _start(prepare: Callable[[Any], Any], packed: Iterable[bytes | None], worker
             num_workers=workers,
             collate_fn=_unchanged,
             worker_init_fn=_follow_parent,
-            prefetch_factor=max(2, 16 // workers),
+            prefetch_factor=max(2, _INPUTS_AHEAD // workers),
             generator=torch.Generator(),  # or it would draw from the global one
             multiprocessing_context="fork" if sys.platform == "linux" else None,
         )

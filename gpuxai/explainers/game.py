@@ -8,12 +8,10 @@ from torch import Tensor
 
 from gpuxai.core.checks import whole_number
 from gpuxai.core.explanation import Explanation
-from gpuxai.core.game import Method
-from gpuxai.engine.core import Engine
-from gpuxai.engine.model import Model
-from gpuxai.explainers.pipeline import Item, explain_games
-from gpuxai.explainers.progress import progress_bar
-from gpuxai.explainers.request import Request
+from gpuxai.core.method import Method
+from gpuxai.core.targets import AllColumns
+from gpuxai.explainers.explainer import Explainer
+from gpuxai.explainers.request import check_n_features
 from gpuxai.maskers.plain import PlainMasker
 
 
@@ -32,16 +30,23 @@ def explain_game(
 ) -> Explanation:
     """Explain a function from boolean masks `[M, D]`, where true means kept, to outputs `[M]` or `[M, T]`.
 
-    Every output is a target. The options are those of `ImageExplainer`.
+    Every output is a target. The options are those of `Explainer`.
     """
-    request = Request.of(method, budget, tolerance, seed)
-    masker = PlainMasker(whole_number("n_features", n_features, 1))
-    budget = request.budget_for(masker)
+    n_features = whole_number("n_features", n_features, 1)
+    check_n_features(n_features)
     names = [f"feature {index}" for index in range(n_features)] if feature_names is None else feature_names
     if len(names) != n_features:
         raise ValueError(f"There are {len(names)} feature_names for {n_features} features. Give one name for each.")
-    model = Model(function, device=device, batch_size=batch_size)
-    with progress_bar(progress, budget, "mask") as advance, model.evaluating(model.device(masker.device)):
-        engine = Engine(model, masker, advance)
-        item = Item(masker, budget, tuple(map(str, names)))
-        return explain_games(engine, [engine.open_plain(masker)], [item], request, "raw")[0]
+    explainer = Explainer(function, PlainMasker, device=device, batch_size=batch_size)
+    # A game may be noisy, and is no network that could be tuned.
+    explainer = explainer.with_options(probe_ends_only=True, tune=False, unnamed_column="output")
+    explainer.class_names = None
+    return explainer.explain(
+        tuple(map(str, names)),
+        method,
+        target=AllColumns(),
+        budget=budget,
+        tolerance=tolerance,
+        seed=seed,
+        progress=progress,
+    )

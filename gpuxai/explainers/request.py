@@ -3,7 +3,8 @@
 from dataclasses import dataclass
 
 from gpuxai.core.checks import number_above, whole_number
-from gpuxai.core.game import Features, Method
+from gpuxai.core.features import Features
+from gpuxai.core.method import Method
 from gpuxai.methods import resolve
 
 MAX_FEATURES = 10_000
@@ -31,20 +32,18 @@ class Request:
         )
 
     def budget_for(self, features: Features) -> int:
-        """The masks to spend on an input: never more than the method can use."""
-        n_features = features.n_features
-        if n_features > MAX_FEATURES:
-            raise ValueError(f"There are {n_features:,} features, and the limit is {MAX_FEATURES:,}. Group them first.")
-        least, default, useful = self.method.budgets(features)
-        budget = min(self.budget or default, useful)
-        if budget < least:
-            raise ValueError(
-                f"A budget of {budget} is too small for {n_features} features: the least is {least}. "
-                "Raise the budget, or use fewer features (fewer cells, for occlusion)."
-            )
-        most = min(MAX_BUDGET, MAX_MASK_ENTRIES // n_features)
+        """The masks to spend on an input, which must be within the limits on size."""
+        if self.method.requirements().reads != "trees":  # which need no masks
+            check_n_features(features.count)
+        budget = self.method.usable_budget(features, self.budget)
+        most = min(MAX_BUDGET, MAX_MASK_ENTRIES // features.count)
         if budget > most:
             raise ValueError(
-                f"A budget of {budget:,} is past the limit of {most:,} for {n_features} features. Lower it."
+                f"A budget of {budget:,} is past the limit of {most:,} for {features.count} features. Lower it."
             )
         return budget
+
+
+def check_n_features(n_features: int, remedy: str = "Group them first.") -> None:
+    if n_features > MAX_FEATURES:
+        raise ValueError(f"There are {n_features:,} features, and the limit is {MAX_FEATURES:,}. {remedy}")

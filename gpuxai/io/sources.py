@@ -91,31 +91,23 @@ class Source:
             yield Ticket(entry, target, options)
 
     def _entries(self) -> Iterator[Any]:
+        """What each ticket carries: an index in a Dataset, or an (input, label) pair."""
         if self._is_dataset:
-            indices = range(len(self._inputs))
-            yield from indices if self._by_index else (self._split(self._inputs[index]) for index in indices)
+            for index in range(len(self._inputs)):
+                yield index if self._by_index else self._split(self._inputs[index])
             return
-        batched = isinstance(self._inputs, DataLoader) and self._inputs.batch_sampler is not None
+        is_batched = isinstance(self._inputs, DataLoader) and self._inputs.batch_sampler is not None
         for entry in self._inputs:
-            if batched and self._holds_entries(entry):
+            if is_batched and self._holds_entries(entry):
                 yield from map(self._split, entry)
                 continue
-            inputs, labels = self._split(entry)
-            if batched or getattr(inputs, "ndim", 0) == self._batch_ndim:
-                yield from zip(
-                    inputs, labels if self.by_label and labels is not None else itertools.repeat(None), strict=False
-                )
-            elif (
-                _is_input(labels)
-                and type(labels) is type(inputs)
-                and getattr(labels, "ndim", 0) == getattr(inputs, "ndim", 0)
-            ):
-                raise ValueError(
-                    "An entry holds several inputs where (input, label) was expected. Give the inputs one by one, "
-                    "or pass the DataLoader itself, unwrapped."
-                )
+            input, label = self._split(entry)
+            if is_batched or getattr(input, "ndim", 0) == self._batch_ndim:
+                has_labels = self.by_label and label is not None
+                yield from zip(input, label if has_labels else itertools.repeat(None), strict=False)
             else:
-                yield inputs, labels
+                _check_is_label(label, input)
+                yield input, label
 
     def _split(self, entry: Any) -> tuple[Any, Any]:
         """An entry or batch as its input and its label, if it has one."""
@@ -143,18 +135,19 @@ class Source:
 
     def fetch(self, ticket: Ticket) -> tuple[Any, Any]:
         """The input and its target."""
-        one, label = self._split(self._inputs[ticket.entry]) if self._by_index else ticket.entry
+        input, label = self._split(self._inputs[ticket.entry]) if self._by_index else ticket.entry
         if not self.by_label:
-            return one, ticket.target
+            return input, ticket.target
         if label is None:
             raise ValueError(
                 "targets='label' needs (input, label) pairs, or mappings with a 'label'. This input has none."
             )
-        if not isinstance(label, str) and getattr(label, "ndim", isinstance(label, Sized)) and len(label) != 1:
+        has_entries = getattr(label, "ndim", isinstance(label, Sized)) and not isinstance(label, str)
+        if has_entries and len(label) != 1:
             raise ValueError(
                 "targets='label' needs one class per input. For one-hot labels, pass their argmax as targets."
             )
-        return one, label
+        return input, label
 
 
 class RowSource(Source):
@@ -174,7 +167,23 @@ class RowSource(Source):
         return super()._split(entry) if labelled else (entry, None)
 
 
+class WholeEntrySource(Source):
+    """Inputs of a user's own kind, which may well be tuples, lists or mappings themselves.
+
+    So an entry is read as an input beside its label only where that is known: in a DataLoader, in the tuples of a
+    Dataset, and with `targets="label"`.
+    """
+
+    def _split(self, entry: Any) -> tuple[Any, Any]:
+        is_dataset_pair = isinstance(self._inputs, Dataset) and isinstance(entry, tuple)
+        if self.by_label or is_dataset_pair or isinstance(self._inputs, DataLoader):
+            return super()._split(entry)
+        return entry, None
+
+
 class _Records:
+    """A data frame's rows, as mappings."""
+
     def __init__(self, frame: Any) -> None:
         self._frame, self.shape = frame, frame.shape
 
@@ -192,7 +201,17 @@ def _is_map_style_dataset(inputs: Any) -> bool:
     return isinstance(inputs, Dataset) or (hasattr(inputs, "__getitem__") and not isinstance(inputs, Iterable))
 
 
+def _check_is_label(label: Any, input: Any) -> None:
+    is_like_input = type(label) is type(input) and getattr(label, "ndim", 0) == getattr(input, "ndim", 0)
+    if is_like_input and _is_input(label):
+        raise ValueError(
+            "An entry holds several inputs where (input, label) was expected. Give the inputs one by one, "
+            "or pass the DataLoader itself, unwrapped."
+        )
+
+
 def _is_input(thing: Any) -> bool:
+    """Whether this is a file, an array or a PIL image, and so no label."""
     is_path = isinstance(thing, os.PathLike) or (isinstance(thing, str) and os.path.isfile(thing))
     return is_path or getattr(thing, "ndim", 0) >= 2 or hasattr(thing, "getpixel")
 
@@ -206,10 +225,10 @@ def _opens_its_own_files(dataset: Any) -> bool:
 def _length(inputs: Any) -> int | None:
     """The number of inputs, where it is known without reading them."""
     if isinstance(inputs, DataLoader):
-        plain = inputs.batch_size is not None and not inputs.drop_last and isinstance(inputs.sampler, Sized)
-        return len(inputs.sampler) if plain else None  # type: ignore[arg-type]
+        yields_every_sample = inputs.batch_size is not None and not inputs.drop_last
+        return len(inputs.sampler) if yields_every_sample and isinstance(inputs.sampler, Sized) else None
+    if isinstance(inputs, IterableDataset) or not isinstance(inputs, Sized):
+        return None
     # Anything else with a length, such as a loader inside a progress bar, may be counting batches.
     counts_inputs = isinstance(inputs, list | tuple | Dataset) or hasattr(inputs, "shape")
-    return (
-        len(inputs) if counts_inputs and isinstance(inputs, Sized) and not isinstance(inputs, IterableDataset) else None
-    )
+    return len(inputs) if counts_inputs else None

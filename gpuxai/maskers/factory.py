@@ -49,11 +49,8 @@ class MaskerFactory(ABC):
         return Source(inputs, targets, shareable=shareable)
 
     def reference_input(self) -> Any:
-        """A fixed input, on which a run tells models and preprocessing apart."""
-        raise TypeError(
-            "A run takes images, texts or rows, as it must tell when an input has changed. "
-            "With a masker of your own, use explain_many and save each explanation."
-        )
+        """A fixed input, on which a run tells models and preprocessing apart. Only kinds that runs take have one."""
+        raise NotImplementedError
 
     def fingerprint(self, reference: DeviceMasker) -> dict[str, Any]:
         """As JSON, what decides the answers beyond the description's `masking`, given the reference input's masker."""

@@ -1,33 +1,33 @@
 """The masker of a function that reads the masks themselves."""
 
-from collections.abc import Callable, Hashable
-from dataclasses import dataclass
+import functools
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
 
-from gpuxai.core.game import Format, Masker, Rows
+from gpuxai.core.features import Features, usual_budget
+from gpuxai.core.masker import Description, DeviceMasker, Format, Rows
 
 
-@dataclass(frozen=True)
-class PlainMasker(Masker):
-    width: int
+class PlainMasker(DeviceMasker):
+    def __init__(self, names: tuple[str, ...]) -> None:
+        self._names = names
 
-    @property
-    def n_features(self) -> int:
-        return self.width
+    @functools.cached_property
+    def features(self) -> Features:
+        return Features(count=len(self._names), default_budget=usual_budget(len(self._names)))
 
     @property
     def shape(self) -> tuple[int, ...]:
-        return (self.n_features,)
+        return (len(self._names),)
 
     @property
-    def device(self) -> torch.device:
-        return torch.device("cpu")
+    def batch_key(self) -> object:
+        return self.shape
 
-    @property
-    def kind(self) -> Hashable:
-        return self.n_features
+    def describe(self) -> Description:
+        return Description(feature_names=self._names)
 
     def renderer(self, format: Format) -> Callable[[Rows], Tensor]:
         # A copy, since the function may write to its argument. A module with weights gets 0 and 1 in their dtype.

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -11,6 +12,7 @@ from torch import nn
 
 from gpuxai.core.extras import import_extra
 from gpuxai.io.images import PictureTransform
+from gpuxai.models.hugging_face import class_names_of
 
 _NAMES = (
     "Name a model as 'timm/resnet50.a1_in1k', 'torchvision/resnet50' or a Hugging Face id such as "
@@ -20,23 +22,23 @@ _NAMES = (
 
 @dataclass(frozen=True)
 class Pretrained:
+    """A classifier that was loaded by name. It can stand for the model in an explainer."""
+
     model: nn.Module
-    preprocess: Callable[..., Any]
+    preprocess: Callable[..., Any]  # an image transform or processor, or a tokenizer
     class_names: Sequence[str] | None
-    task: str = "single_label"  # or "multi_label", "regression"
+    is_regressor: bool = False
 
     def options(self, given: dict[str, Any]) -> dict[str, Any]:
-        """An explainer's options: those given, and else the model's class names and its kind of probability."""
-        output = given.get("output", "raw" if self.task == "regression" else "probability")
-        output = "sigmoid" if self.task == "multi_label" and output == "probability" else output
-        return {"class_names": self.class_names} | given | {"output": output}
+        """An explainer's options: those given, and by default the model's class names and its probabilities."""
+        defaults = {"class_names": self.class_names, "output": "raw" if self.is_regressor else "probability"}
+        return defaults | given
 
 
 def load_text_classifier(name: str) -> Pretrained:
-    """Its `preprocess` is the tokenizer."""
     folder = Path(name).expanduser()
-    _read_config(folder / "config.json" if folder.is_dir() else _download_config(name))
-    with torch.random.fork_rng(devices=[]):
+    _read_config(folder / "config.json" if folder.is_dir() else _download_config(name))  # for our own, clearer errors
+    with _keeping_random_state():
         loaded = _transformers(str(folder) if folder.is_dir() else name, "SequenceClassification", "AutoTokenizer")
     config: Any = loaded.model.config
     if config.pad_token_id is None:  # a decoder finds each row's last token by it
@@ -44,25 +46,31 @@ def load_text_classifier(name: str) -> Pretrained:
     return loaded
 
 
-def class_names_of(config: Any) -> list[str]:
-    return [config.id2label[index] for index in range(config.num_labels)]
-
-
-def load_pretrained(name: str) -> Pretrained:
-    with torch.random.fork_rng(devices=[]):  # building a model draws its first weights from the global generator
-        folder = Path(name).expanduser()
+def load_image_classifier(name: str) -> Pretrained:
+    folder = Path(name).expanduser()
+    with _keeping_random_state():
         if name.startswith("torchvision/") and not folder.is_dir():
             return _torchvision(name.removeprefix("torchvision/"))
-        if not (folder / "config.json").is_file() and "/" not in name:
+        if "/" not in name and not (folder / "config.json").is_file():
             import timm
 
             if timm.is_model(name):
                 return _timm(name)
         if folder.is_dir():
             config = _read_config(folder / "config.json")
-            return _timm(f"local-dir:{folder}") if "architecture" in config else _transformers(str(folder))
-        config = _read_config(_download_config(name))
-        return _timm(f"hf-hub:{name}") if "architecture" in config else _transformers(name)
+            timm_name, transformers_name = f"local-dir:{folder}", str(folder)
+        else:
+            config = _read_config(_download_config(name))
+            timm_name, transformers_name = f"hf-hub:{name}", name
+        if "architecture" in config:  # transformers writes "architectures"
+            return _timm(timm_name)
+        return _transformers(transformers_name, "ImageClassification", "AutoImageProcessor")
+
+
+def _keeping_random_state() -> AbstractContextManager[Any]:
+    """Building a model draws its first weights from the global generator."""
+    forked: AbstractContextManager[Any] = torch.random.fork_rng(devices=[])
+    return forked
 
 
 def _download_config(name: str) -> Path:
@@ -96,24 +104,31 @@ def _timm(name: str) -> Pretrained:
         raise ValueError(
             f"{name!r} has no classification head. Choose a fine-tuned model, or use ImageExplainer(model)."
         )
-    names = model.pretrained_cfg.get("label_names")
-    if isinstance(names, dict):
-        names = [names.get(str(index), f"class {index}") for index in range(model.num_classes)]
-    if names is not None:
-        descriptions = model.pretrained_cfg.get("label_descriptions") or {}
-        names = [descriptions.get(label, label) for label in names]
-    elif subset := data.infer_imagenet_subset(model):
-        info = data.ImageNetInfo(subset)
-        names = [info.index_to_description(index) for index in range(model.num_classes)]
     transform = data.create_transform(**data.resolve_model_data_config(model))
-    grey = model.pretrained_cfg.get("input_size", (3,))[0] == 1
-    return Pretrained(model, transform if grey else PictureTransform(transform), names)
+    is_grey = model.pretrained_cfg.get("input_size", (3,))[0] == 1
+    return Pretrained(model, transform if is_grey else PictureTransform(transform), _timm_class_names(model, data))
 
 
-def _transformers(name: str, task: str = "ImageClassification", preprocessor: str = "AutoImageProcessor") -> Pretrained:
+def _timm_class_names(model: Any, timm_data: Any) -> list[str] | None:
+    """Those saved with the model, or else ImageNet's if it has as many classes as one of ImageNet's subsets."""
+    labels = model.pretrained_cfg.get("label_names")
+    if isinstance(labels, dict):
+        labels = [labels.get(str(index), f"class {index}") for index in range(model.num_classes)]
+    if labels is not None:
+        descriptions = model.pretrained_cfg.get("label_descriptions") or {}
+        return [descriptions.get(label, label) for label in labels]
+    subset = timm_data.infer_imagenet_subset(model)
+    if not subset:
+        return None
+    imagenet = timm_data.ImageNetInfo(subset)
+    return [imagenet.index_to_description(index) for index in range(model.num_classes)]
+
+
+def _transformers(name: str, task: str, preprocessor: str) -> Pretrained:
     transformers = import_extra("transformers")
     loader = getattr(transformers, f"AutoModelFor{task}")
-    if type(transformers.AutoConfig.from_pretrained(name)) not in loader._model_mapping:
+    known_configs = loader._model_mapping  # noqa: SLF001  # an Auto class lists its architectures nowhere else
+    if type(transformers.AutoConfig.from_pretrained(name)) not in known_configs:
         raise ValueError(f"transformers cannot load {name!r} for {task}. Is it a model for another kind of input?")
     model, report = loader.from_pretrained(name, output_loading_info=True)
     if report["missing_keys"]:  # transformers fills them at random, and an explanation of that would be noise
@@ -122,9 +137,12 @@ def _transformers(name: str, task: str = "ImageClassification", preprocessor: st
             "Choose a model fine-tuned for classification, or give the explainer your own model and output=."
         )
     config = model.config
-    kind = config.problem_type or ("regression" if config.num_labels == 1 and "Sequence" in task else "single_label")
+    if config.problem_type:
+        is_regressor = config.problem_type == "regression"
+    else:
+        is_regressor = config.num_labels == 1 and task == "SequenceClassification"
     preprocess = getattr(transformers, preprocessor).from_pretrained(name)
-    return Pretrained(model, preprocess, class_names_of(config), kind.removesuffix("_classification"))
+    return Pretrained(model, preprocess, class_names_of(config), is_regressor)
 
 
 def _torchvision(name: str) -> Pretrained:
@@ -134,9 +152,9 @@ def _torchvision(name: str) -> Pretrained:
     if architecture not in models.list_models(models):
         raise ValueError(f"torchvision has no classifier {architecture!r}. See torchvision.models.list_models().")
     versions = models.get_model_weights(architecture).__members__
-    if (version.upper() or "DEFAULT") not in versions:
+    weights = versions.get(version.upper() or "DEFAULT")
+    if weights is None:
         raise ValueError(f"{architecture} has no weights {version!r}. Choose from {', '.join(versions)}.")
-    weights = versions[version.upper() or "DEFAULT"]
     try:
         model = models.get_model(architecture, weights=weights)
     except OSError as error:

@@ -5,25 +5,24 @@ import os
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack, closing
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-import torch
-
 from gpuxai.core.checks import one_line, whole_number
 from gpuxai.core.explanation import Explanation
-from gpuxai.core.game import MaskMethod, Method
-from gpuxai.engine.outputs import Target
-from gpuxai.explainers.base import Explainer
+from gpuxai.core.method import Method
+from gpuxai.core.targets import Target
+from gpuxai.explainers.explainer import Explainer
 from gpuxai.explainers.progress import progress_bar
 from gpuxai.explainers.request import Request
-from gpuxai.io import storage
 from gpuxai.runs.inputs import Inputs, inputs_for
+from gpuxai.runs.processes import process_group
 from gpuxai.runs.reader import Run
-from gpuxai.runs.settings import describe, differences
+from gpuxai.runs.resuming import check_model, check_settings, pending_names
+from gpuxai.runs.settings import describe
 from gpuxai.runs.store import Store
-from gpuxai.runs.team import join
+
+_MOST_WAITING_WRITES = 128  # past these, the model waits for the disk, so that memory stays flat
 
 
 def run(
@@ -55,86 +54,40 @@ def run(
     """
     if not isinstance(explainer, Explainer):
         raise TypeError(f"run takes an explainer, then the inputs and out; not a {type(explainer).__name__} first.")
-    request = Request.of(method, budget, tolerance, seed)
+    request = explainer.request(method, budget, tolerance, seed)
     workers = None if workers is None else whole_number("workers", workers, 0)
-    inputs, store = inputs_for(explainer, inputs, column), Store(Path(out))
+    inputs = inputs_for(explainer, inputs, column)
+    store = Store(Path(out))
     settings = describe(explainer, request, target)
-    with join(explainer._model.device(torch.device("cpu"))) as team, ExitStack() as held:
+
+    with process_group(explainer.device) as processes, ExitStack() as lock:
 
         def plan() -> tuple[list[str], int]:
+            """The names still to explain, and the number of all. Only the first process reads the folder."""
+            if processes.rank != 0:
+                return [], 0
             names = inputs.names()
-            held.enter_context(store.locked())
-            pending, n_done = _plan(inputs, names, store, settings, redo_changed)
+            lock.enter_context(store.locked())
+            pending = pending_names(inputs, names, store, settings, redo_changed)
             if settings["weights"] is None:
-                _check_model(explainer, request, inputs, sorted(set(names) - set(pending)), store)
-            return pending, n_done
+                check_model(explainer, request, inputs, sorted(set(names) - set(pending)), store)
+            return pending, len(names)
 
-        pending, n_done = team.gather(lambda: ([], 0) if team.rank else plan())[0]
-        team.gather(lambda: _check_settings(store, settings))
-        share = pending[team.rank :: team.size]
+        pending, n_inputs = processes.gather(plan)[0]
+        processes.gather(lambda: check_settings(store, settings))
+        share = pending[processes.rank :: processes.size]
         # The first process shows the whole run's progress, taking the others to be as fast as itself.
-        with progress_bar(False if team.rank else progress, n_done + len(pending), inputs.unit, n_done) as advance:
-            _work(explainer, request, target, workers, inputs, share, store, lambda: advance(team.size))
-        team.gather(lambda: None)  # wait for the others; a process that fails ends at once, and torchrun ends them
+        show = progress if processes.rank == 0 else False
+        with progress_bar(show, n_inputs, inputs.unit, done=n_inputs - len(pending)) as advance:
+            _explain_and_save(
+                explainer, request, target, workers, inputs, share, store, lambda: advance(processes.size)
+            )
+        # Wait for the others. A process that fails ends at once, and torchrun then ends the rest.
+        processes.gather(lambda: None)
     return Run(store.folder)
 
 
-def _check_settings(store: Store, settings: dict[str, Any]) -> None:
-    stored = store.settings()
-    if stored is None:
-        raise FileNotFoundError(
-            f"This process cannot see {str(store.folder)!r}. Put it on a disk that all machines share."
-        )
-    if changes := differences(stored, settings):
-        raise _made_otherwise(store, "; ".join(changes))
-
-
-def _made_otherwise(store: Store, how: str) -> ValueError:
-    return ValueError(
-        f"{str(store.folder)!r} holds a run made otherwise: {how}. "
-        "Resume it with the same model and options, or use another folder."
-    )
-
-
-def _check_model(explainer: Explainer, request: Request, inputs: Inputs, done: Sequence[str], store: Store) -> None:
-    """A function shows no weights, and one test input may not tell two apart. So ask it again about real ones."""
-    for name in done[:: len(done) // 8 + 1] if isinstance(request.method, MaskMethod) else ():
-        stored = storage.read(store.path(name), pictures=False)
-        targets = stored.target_names if explainer._model.classes else stored.targets
-        item = replace(explainer._prepare(inputs.fetch(name), targets, request), budget=2)
-        (now,) = explainer._play([item], [torch.ones((1, item.masker.n_features), dtype=torch.bool)])
-        slack = 0.01 * float(stored.values.abs().sum())
-        if not torch.allclose(now[0], stored.prediction.double(), rtol=0.01, atol=slack):
-            raise _made_otherwise(store, f"the model gives other scores for {name!r}")
-
-
-def _plan(
-    inputs: Inputs, names: list[str], store: Store, settings: dict[str, Any], redo_changed: bool
-) -> tuple[list[str], int]:
-    """The names still to explain, and the number done."""
-    stored = store.settings()
-    done, failures = store.scan() if stored else ({}, {})
-    if done:  # until something is finished there is nothing to contradict, and a mistaken option can be mended
-        _check_settings(store, settings)
-        if done.keys().isdisjoint(names):
-            raise ValueError(f"{str(store.folder)!r} holds the results of other {inputs.unit}s. Use another folder.")
-    changed = [name for name in names if name in done and inputs.has_changed(done[name])]
-    if changed and not redo_changed:
-        raise ValueError(
-            f"{len(changed)} of the {inputs.unit}s differ from those in {str(store.folder)!r}, first {changed[0]!r}. "
-            "Use another folder for the results, or replace theirs with --redo-changed (redo_changed=True)."
-        )
-    store.begin(None if done else settings)
-    for name in changed:
-        store.path(name).unlink()
-        del done[name]
-    for name in failures.keys() - set(names):  # the input has been taken away
-        store.forget_failure(name)
-    pending = [name for name in names if name not in done]
-    return pending, len(names) - len(pending)
-
-
-def _work(
+def _explain_and_save(
     explainer: Explainer,
     request: Request,
     target: Target,
@@ -144,27 +97,31 @@ def _work(
     store: Store,
     advance: Callable[[], Any],
 ) -> None:
-    def keep(name: str, outcome: Explanation | Exception) -> None:
-        if isinstance(outcome, Explanation):
-            try:
-                source = inputs.describe(name)
-            except OSError as error:
-                outcome = error
-            else:
-                return store.add(source, outcome)
-        store.add_failure(name, one_line(outcome))
-
-    source = explainer._source([inputs.fetch(name) for name in names], [target] * len(names), False)
-    stream = explainer._explain_stream(source, explainer._preparer(source, request), request, workers)
+    source = explainer.masker.source([inputs.fetch(name) for name in names], [target] * len(names), False)
+    stream = explainer.stream(source, request, workers)
     writes: collections.deque[Future[None]] = collections.deque()
     # A thread writes, so that the model never waits for the disk. Leaving the block finishes what it was given.
-    with explainer._model.unchanging(), closing(stream), ThreadPoolExecutor(1) as writer:
+    # No code of the user's runs between two inputs, so the weights cannot change.
+    with explainer.engine.frozen_weights(), closing(stream), ThreadPoolExecutor(1) as writer:
         for name, outcome in zip(names, stream, strict=True):
-            if isinstance(outcome, RuntimeError):  # a model or device that has broken is no fault of the inputs
+            if isinstance(outcome, RuntimeError):
+                # A model or device that has broken is no fault of the input. If so, this raises and ends the run.
                 describe(explainer, request, target)
-            writes.append(writer.submit(keep, name, outcome))
-            while writes and (writes[0].done() or len(writes) > 128):
+            writes.append(writer.submit(_save, store, inputs, name, outcome))
+            while writes and (writes[0].done() or len(writes) > _MOST_WAITING_WRITES):
                 writes.popleft().result()
             advance()
         for write in writes:
             write.result()
+
+
+def _save(store: Store, inputs: Inputs, name: str, outcome: Explanation | Exception) -> None:
+    if isinstance(outcome, Exception):
+        store.add_failure(name, one_line(outcome))
+        return
+    try:
+        source = inputs.describe(name)
+    except OSError as error:  # the file has changed or gone since it was read
+        store.add_failure(name, one_line(error))
+    else:
+        store.add(source, outcome)

@@ -1,7 +1,7 @@
 """The two attribution classes."""
 
 from collections.abc import Callable, Sequence
-from contextlib import nullcontext
+from contextlib import suppress
 from typing import Any
 
 import torch
@@ -9,28 +9,28 @@ from captum.attr import PerturbationAttribution
 from captum.log import log_usage
 from torch import Tensor, nn
 
+from gpuxai.compat.budget import budget_within
 from gpuxai.compat.captum.arguments import Batch
 from gpuxai.compat.captum.methods import InputLime, check_samples
 from gpuxai.core.checks import whole_number
-from gpuxai.core.game import Method
-from gpuxai.engine.core import Engine
-from gpuxai.engine.cost import LEAST_COSTLY, budget_within, counting
-from gpuxai.engine.model import Model
-from gpuxai.engine.outputs import Target
-from gpuxai.engine.probe import ProbedGame, check_repeats
-from gpuxai.explainers.base import Explainer
-from gpuxai.explainers.pipeline import Item
-from gpuxai.explainers.request import MAX_FEATURES, Request
+from gpuxai.core.method import Method
+from gpuxai.engine.consistency import BATCH_INDEPENDENCE_CALLS
+from gpuxai.engine.cost import SURROGATE_WORK
+from gpuxai.engine.probe import Query
+from gpuxai.explainers.explainer import Explainer
+from gpuxai.explainers.grouping import in_groups
+from gpuxai.explainers.progress import progress_bar
+from gpuxai.explainers.request import Request, check_n_features
 from gpuxai.maskers.tensors import Arguments, TensorsMasker
 from gpuxai.methods import Shap
-
-_CHECKED_ROWS = 4  # by _check_rows_apart
 
 
 class _Attribution(PerturbationAttribution):  # type: ignore[misc]
     def __init__(self, forward_func: Callable[..., Any], method: Method, precision: str, seed: int) -> None:
         super().__init__(forward_func)
-        self._method, self._precision, self._seed = method, precision, seed
+        self._method = method
+        self._precision = precision
+        self._seed = seed
 
     @property
     def multiplies_by_inputs(self) -> bool:
@@ -58,35 +58,42 @@ class _Attribution(PerturbationAttribution):  # type: ignore[misc]
         """
         batch = Batch.of(inputs, baselines, feature_mask, additional_forward_args)
         budget = None if n_samples is None else whole_number("n_samples", n_samples, 1)
-        size = perturbations_per_eval
-        size = None if size is None else whole_number("perturbations_per_eval", size, 1)
-        # 16 bits cannot hold a table's numbers.
-        table = all(one.is_floating_point() and one.ndim <= 2 for one in batch.inputs)
-        precision = "full" if table and self._precision == "auto" else self._precision
+        batch_size = perturbations_per_eval
+        if batch_size is not None:
+            batch_size = whole_number("perturbations_per_eval", batch_size, 1)
+        explainer = self._explainer(batch)
 
-        def explainer(size: int | None) -> _Tensors:
-            return _Tensors(self.forward_func, precision, size)
-
-        if target is None and len(batch) > 1 and explainer(1).gives_one_number(batch):
-            if size not in (None, 1):
+        if target is None and len(batch) > 1 and _gives_one_number(explainer, self.forward_func, batch):
+            if batch_size not in (None, 1):
                 raise ValueError(
                     "forward_func gives one number for a whole batch, so perturbations_per_eval must be 1."
                 )
-            examples, size = [(batch.whole(), 0)], 1
+            examples = [(batch.whole(), 0)]
+            batch_size = 1
         else:
             examples = batch.examples(target)
+
         request = Request.of(self._method, budget, None, self._seed)
-        items = [_item(masker, column, request, _CHECKED_ROWS * (size is None)) for masker, column in examples]
-        try:
-            found = explainer(size).values(items, request, show_progress)
-        except _BatchError:  # captum's default is one row a call, and some functions rely on that
-            found = explainer(1).values(items, request, show_progress)
-        values = torch.zeros((len(found), batch.n_ids))
-        for row, (masker, _), own in zip(values, examples, found, strict=True):
-            row[masker.played] = own.float()
+        n_checks = BATCH_INDEPENDENCE_CALLS if batch_size is None else 0
+        queries = [Query(masker, column, _budget(masker, request, n_checks)) for masker, column in examples]
+        by_example = _values(explainer, queries, request, batch_size, show_progress)
+
+        values = torch.zeros((len(examples), batch.n_ids))
+        for row, (masker, _), active_values in zip(values, examples, by_example, strict=True):
+            row[masker.active] = active_values.float()
         if not return_input_shape:
             return values
         return batch.spread(values) if isinstance(inputs, tuple) else batch.spread(values)[0]
+
+    def _explainer(self, batch: Batch) -> Explainer:
+        function = self.forward_func
+        call = _ModuleCall(function) if isinstance(function, nn.Module) else _FunctionCall(function)
+        is_table = all(tensor.is_floating_point() and tensor.ndim <= 2 for tensor in batch.inputs)
+        # 16 bits cannot hold a table's numbers.
+        precision = "full" if is_table and self._precision == "auto" else self._precision
+        explainer = Explainer(call, lambda masker: masker, precision=precision)  # its inputs are maskers already
+        # The engine's own limit is lower: that aims at the least error for the time, and this at captum's time.
+        return explainer.with_options(cheap_multiply_adds=SURROGATE_WORK)
 
 
 class Lime(_Attribution):
@@ -122,35 +129,41 @@ class KernelShap(_Attribution):
         super().__init__(forward_func, Shap(), precision, seed)
 
 
-def _item(masker: TensorsMasker, column: int, request: Request, n_checked: int) -> Item:
-    if masker.n_features > MAX_FEATURES:
-        raise ValueError(
-            f"There are {masker.n_features:,} features, and the limit is {MAX_FEATURES:,}. Give a feature_mask."
-        )
-    check_samples(request.budget, budgets := request.method.budgets(masker), masker.n_features)
-    budget = request.budget_for(masker)
-    if request.budget is not None and budget < budgets.most:
-        budget = budget_within(max(budget - n_checked, budgets.least), masker.n_features)
-    return Item(masker, budget, ("",) * masker.n_features, column)
+def _budget(masker: TensorsMasker, request: Request, n_checks: int) -> int:
+    """The budget for one example. captum's `n_samples` counts every row, so the probe's are taken off."""
+    features = masker.features
+    check_n_features(features.count, "Give a feature_mask.")
+    budgets = request.method.budgets(features)
+    check_samples(request.budget, budgets, features.count)
+    budget = request.budget_for(features)
+    if request.budget is None or budget >= budgets.most:
+        return budget
+    return budget_within(max(budget - n_checks, budgets.least), features.count)
 
 
-def _check_rows_apart(engine: Engine, game: ProbedGame) -> None:
-    """Raise if a row's scores depend on its company, as when a function scales by `x.max()`.
-
-    Of a mask and its complement, one hides whatever such a function looks for.
-    """
-    half = torch.arange(game.n_features) % 2 == 0
-    masks = torch.stack([half, ~half])
-    together, *apart = (
-        engine.scores(game.masker, [rows], [torch.zeros(len(rows), dtype=torch.long)])[0].cpu()
-        for rows in (masks, *masks.split(1))
-    )
-    for own, alone in zip(together, apart, strict=True):
-        check_repeats(torch.cat([own[None], game.probe_scores.cpu()]), [alone], game.probe_scores.is_cuda)
+def _values(
+    explainer: Explainer, queries: Sequence[Query], request: Request, batch_size: int | None, progress: bool
+) -> list[Tensor]:
+    """Each example's values. Without a batch size, the function gets batches if it can take them."""
+    if batch_size is None:
+        # captum's default is one row a call, and some functions rely on that. Any other error comes up again below.
+        with suppress(Exception):
+            return _explain(explainer.with_options(check_batch_independence=True), queries, request, progress)
+    return _explain(explainer.with_options(batch_size=batch_size or 1), queries, request, progress)
 
 
-class _BatchError(Exception):
-    """The function failed its probe at a batch size that the user did not choose."""
+def _explain(explainer: Explainer, queries: Sequence[Query], request: Request, progress: bool) -> list[Tensor]:
+    values = []
+    with progress_bar(progress, sum(query.budget for query in queries), "mask") as advance:
+        for group in in_groups(queries, explainer.engine):
+            values += [explanation.values[0] for explanation in explainer.explain_group(group, request, advance)]
+    return values
+
+
+def _gives_one_number(explainer: Explainer, function: Callable[..., Any], batch: Batch) -> bool:
+    with explainer.adapter.inference_mode(explainer.engine.device(batch.inputs[0].device)):
+        returned = function(*(tensor.clone() for tensor in batch.inputs), *batch.extras)
+    return torch.as_tensor(getattr(returned, "logits", returned)).numel() == 1
 
 
 def _call(function: Callable[..., Any], batch: Arguments) -> Any:
@@ -172,7 +185,8 @@ class _ModuleCall(nn.Module):
 
     def __init__(self, module: nn.Module) -> None:
         super().__init__()
-        self.module, self.training = module, getattr(module, "training", False)
+        self.module = module
+        self.training = getattr(module, "training", False)
 
     def forward(self, batch: Arguments) -> Any:
         return _call(self.module, batch)
@@ -181,51 +195,7 @@ class _ModuleCall(nn.Module):
 class _FunctionCall:
     def __init__(self, function: Callable[..., Any]) -> None:
         self._function = function
-        self.__self__ = getattr(function, "__self__", None)  # the engine sets a method's module to eval mode
+        self.__self__ = getattr(function, "__self__", None)  # so that a method's module is put in eval mode
 
     def __call__(self, batch: Arguments) -> Any:
         return _call(self._function, batch)
-
-
-class _Tensors(Explainer):
-    """Its inputs are items already."""
-
-    def __init__(self, function: Callable[..., Any], precision: str, batch_size: int | None) -> None:
-        call = _ModuleCall(function) if isinstance(function, nn.Module) else _FunctionCall(function)
-        super().__init__(function, Model(call, precision=precision, batch_size=batch_size), None)
-
-    def gives_one_number(self, batch: Batch) -> bool:
-        with self._model.evaluating(self._model.device(batch.inputs[0].device)):
-            returned = self.model(*(one.clone() for one in batch.inputs), *batch.extras)
-        return torch.as_tensor(getattr(returned, "logits", returned)).numel() == 1
-
-    def values(self, items: Sequence[Item], request: Request, progress: bool) -> list[Tensor]:
-        if len(items) == 1:
-            return [self._explain_one(items[0], request, progress).values[0]]
-        source = self._source(list(items), None, False)
-        return [
-            one.values[0] for one in self._explain_many(source, self._preparer(source, request), request, 0, progress)
-        ]
-
-    def _open(self, engine: Engine, items: Sequence[Item], raw: bool = False) -> list[ProbedGame]:
-        pictures = len(items[0].masker.shape) >= 3
-        try:
-            with counting() if pictures else nullcontext() as work:
-                games = super()._open(engine, items, raw)
-            if self._model.batch_size is None:
-                _check_rows_apart(engine, games[0])
-        except Exception as error:
-            if self._model.batch_size is None:
-                raise _BatchError from error
-            raise
-        # The engine's own limit is lower: it aims at the least error for the time, and this at captum's time.
-        slight = work is None or work.is_slight(sum(game.n_evals for game in games), LEAST_COSTLY)
-        for game in games:
-            game.cheap |= slight
-        return games
-
-    def _prepare(self, item: Item, target: Target, request: Request, /) -> Item:
-        return item
-
-    def _witness(self) -> Any:
-        raise TypeError("The captum front end has no fixed kind of input, so it cannot be used in a run.")

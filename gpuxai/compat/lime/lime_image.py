@@ -1,7 +1,7 @@
 """lime's image explainer."""
 
 import warnings
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import numpy as np
@@ -10,11 +10,7 @@ from gpuxai.compat.lime.base import Array, Fitted, LimeBase, Predict, choose_lab
 from gpuxai.compat.lime.quickshift import quickshift
 from gpuxai.compat.lime.wrappers.scikit_image import SegmentationAlgorithm
 from gpuxai.core.checks import whole_number
-from gpuxai.core.game import Masker
-from gpuxai.engine.core import Engine
-from gpuxai.engine.probe import ProbedGame
 from gpuxai.explainers.image import ImageExplainer
-from gpuxai.explainers.pipeline import Item
 
 __all__ = ["ImageExplanation", "LimeImageExplainer", "SegmentationAlgorithm"]
 
@@ -45,32 +41,23 @@ class ImageExplanation(Fitted):
             raise ValueError("positive_only and negative_only exclude each other. Pass positive_only=False as well.")
         signed = not (positive_only or negative_only)
         if signed:
-            marks = {
-                id_: -1 if weight < 0 else 1 for id_, weight in weights[:num_features] if abs(weight) >= min_weight
-            }
+            large = [(id_, weight) for id_, weight in weights[:num_features] if abs(weight) >= min_weight]
+            marks = {id_: -1 if weight < 0 else 1 for id_, weight in large}
         else:
             sign = 1 if positive_only else -1
-            marks = dict.fromkeys([id_ for id_, w in weights if sign * w > max(min_weight, 0)][:num_features], 1)
+            ids = [id_ for id_, weight in weights if sign * weight > max(min_weight, 0)]
+            marks = dict.fromkeys(ids[:num_features], 1)
         mask = np.zeros(self.segments.shape, self.segments.dtype if self.segments.dtype.kind in "if" else int)
         for id_, mark in marks.items():
             mask[self.segments == id_] = mark
-        picture = np.where(mask[:, :, None] != 0, self.image, 0).astype(float) if hide_rest else self.image.copy()
+
+        picture = self.image.copy()
+        if hide_rest:
+            picture = np.where(mask[:, :, None] != 0, picture, 0).astype(float)
         if signed:
-            picture[mask < 0, 0] = picture[mask > 0, min(1, picture.shape[2] - 1)] = self.image.max()
+            red, green = 0, min(1, picture.shape[2] - 1)
+            picture[mask < 0, red] = picture[mask > 0, green] = self.image.max()
         return picture, mask
-
-
-class _ArrayExplainer(ImageExplainer):
-    """lime's contract fixes the form of a batch, so no calls go on trying other layouts or types."""
-
-    def _alternatives(self, masker: Masker) -> Sequence[Masker]:
-        return [masker]
-
-    def _open(self, engine: Engine, items: Sequence[Item], raw: bool = False) -> list[ProbedGame]:
-        games = super()._open(engine, items, raw)
-        for game in games:
-            game.tunable = False
-        return games
 
 
 class LimeImageExplainer(LimeBase):
@@ -115,9 +102,11 @@ class LimeImageExplainer(LimeBase):
         if hide_color is not None:
             fill = np.empty_like(image)
             fill[:] = hide_color
-        explainer = _ArrayExplainer(
+        explainer = ImageExplainer(
             lambda batch: classifier_fn(batch.numpy()), fill=fill, batch_size=batch_size, layout="channels_last"
         )
+        # lime's contract fixes the form of a batch, so no calls go on trying other layouts or types.
+        explainer = explainer.with_options(try_forms=False, tune=False)
         result = ImageExplanation(image, np.asarray((segmentation_fn or _default_segments)(image)))
         scores = class_scores(classifier_fn, image[None].copy())[0]
         native = explainer.explain(

@@ -1,11 +1,10 @@
-"""KernelExplainer: from its arguments to a TabularExplainer, and from explanations to its arrays."""
+"""KernelExplainer: from its arguments to an explainer of tables, and from explanations to its arrays."""
 
-import copy
 import gc
 import re
 import time
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -16,11 +15,11 @@ from gpuxai.compat.shap.method import KernelShap, log_odds
 from gpuxai.core.checks import one_of, whole_number
 from gpuxai.core.explanation import Cells
 from gpuxai.core.extras import import_extra
-from gpuxai.engine.core import Engine
-from gpuxai.engine.cost import LEAST_COSTLY, counting
-from gpuxai.explainers.table import TabularExplainer
+from gpuxai.engine.cost import SURROGATE_WORK, counting
+from gpuxai.explainers.explainer import Explainer
 from gpuxai.io.arrays import as_array, is_frame
-from gpuxai.maskers.table.rows import RowMasker, TableMasker
+from gpuxai.maskers.table.factory import Table
+from gpuxai.maskers.table.rows import RowMasker
 
 Array = NDArray[Any]
 
@@ -60,27 +59,36 @@ class KernelExplainer:
         one_of("link", self.link, ("identity", "logit"))
         one_of("precision", precision, ("auto", "full"))
         self._precision = precision
-        self.model, self.data, self._seed = model, data, whole_number("seed", seed, 0)
+        self._seed = whole_number("seed", seed, 0)
+        self.model = model
+        self.data = data
 
         rows, weights, groups = _background(data)
         self._columns = list(rows.columns) if is_frame(rows) else None
         self.data_feature_names = self._columns if feature_names is None else list(feature_names)
         self._groups = groups
         fitted_on = getattr(getattr(model, "__self__", model), "feature_names_in_", None)
-        known = (self._columns, fitted_on, feature_names)
-        self._names = next((list(names) for names in known if names is not None and groups is None), [])
+        self._names = []  # the columns' names in the background's order, by which X is aligned
+        if groups is None:
+            named = [names for names in (self._columns, fitted_on, feature_names) if names is not None]
+            self._names = list(named[0]) if named else []
         if fitted_on is None:
             rows = as_array(rows)
         elif not is_frame(rows):
             rows = import_extra("pandas").DataFrame(rows, columns=fitted_on)
-        self._table = _Table(model, rows, weights, groups)
-        mean, slight = self._table.first_look()
-        self._may_take_masks = not slight and len(rows) == 1 and bool((as_array(rows) == 0).all())
-        self._n_outputs = len(mean)
-        self._vector_out = len(mean) > 1 or self._table.note_axes.n_axes > 1
-        self._expect(log_odds(mean) if self.link == "logit" else mean)
 
-    def _expect(self, base: Tensor) -> None:
+        axes = _NoteAxes()
+        self._explainer = Explainer(model, _UndescribedTable(rows, weights=weights, groups=groups), output=axes)
+        mean, is_small_network = _mean_scores(self._explainer)
+        if is_small_network and self._explainer.adapter.module is None:
+            self._explainer = self._explainer.with_options(batch_size=_CACHED_ROWS)
+        is_row_of_zeros = len(rows) == 1 and bool((as_array(rows) == 0).all())
+        self._may_take_masks = is_row_of_zeros and not is_small_network
+        self._n_outputs = len(mean)
+        self._vector_out = len(mean) > 1 or axes.n_axes > 1
+        self._set_expected_value(log_odds(mean) if self.link == "logit" else mean)
+
+    def _set_expected_value(self, base: Tensor) -> None:
         self.expected_value: Any = base.double().numpy() if self._vector_out else float(base)
 
     def shap_values(
@@ -103,28 +111,31 @@ class KernelExplainer:
             raise ValueError(f"X must be one row or a table of at least one, not of shape {list(table.shape)}.")
         rows, order = self._arranged(table)
         # Rows of ones over a row of zeros are how an image's segments are passed. Such a model is worth a surrogate.
-        masks = self._may_take_masks and bool((as_array(rows) == 1).all())
+        takes_masks = self._may_take_masks and bool((as_array(rows) == 1).all())
         method = KernelShap(
-            estimator="surrogate" if masks else "auto",
+            estimator="surrogate" if takes_masks else "auto",
             nsamples=None if nsamples == "auto" else whole_number("nsamples", nsamples, 1),
             logit=self.link == "logit",
             top_k=_top_k(l1_reg),
         )
         targets = [list(range(self._n_outputs))] * len(rows)
-        progress, found = False if silent else None, []
-        explainer = self._table.at(self._precision) if masks else self._table
-        for one in explainer.explain_many(rows, method, targets=targets, seed=self._seed, progress=progress):
-            found.append(one.values.T[order].double().numpy())
-            self._expect(one.base)  # the model may have been trained since it was last asked
+        progress = False if silent else None
+        explainer = self._explainer.with_options(precision=self._precision) if takes_masks else self._explainer
+        by_row = []
+        for explanation in explainer.explain_many(rows, method, targets=targets, seed=self._seed, progress=progress):
+            by_row.append(explanation.values.T[order].double().numpy())
+            self._set_expected_value(explanation.base)  # the model may have been trained since it was last asked
             if gc_collect:
                 gc.collect()
-        values = np.stack(found) if self._vector_out else np.stack(found)[:, :, 0]
+        values = np.stack(by_row) if self._vector_out else np.stack(by_row)[:, :, 0]
         return values[0] if table.ndim == 1 else values
 
     def __call__(self, X: Any, l1_reg: str | float | None = False, silent: bool = False) -> Any:
         """The values as a `shap.Explanation`."""
-        shap, start = import_extra("shap"), time.perf_counter()
-        values, data = self.shap_values(X, l1_reg=l1_reg, silent=silent), as_array(X)
+        shap = import_extra("shap")
+        start = time.perf_counter()
+        values = self.shap_values(X, l1_reg=l1_reg, silent=silent)
+        data = as_array(X)
         names = list(X.keys()) if hasattr(X, "keys") else self.data_feature_names
         if data.ndim == 1:
             values, data = values[None], data[None]
@@ -142,12 +153,18 @@ class KernelExplainer:
         order: Any = slice(None)
         if self._groups is not None:  # the engine sets groups in the order of their first columns
             order = np.argsort(np.argsort([min(group) for group in self._groups]))
-        if hasattr(table, "keys") and (names := list(table.keys())) != (known := self._names):
-            odd = [name for name in (*names, *known) if name not in names or name not in known]
-            if not odd and len(names) == len(known) == len(set(known)):
-                table, order = table[known], [known.index(name) for name in names]
-            elif self._columns is not None and list(range(len(known))) not in (names, known):  # places name nothing
-                raise ValueError(f"X and the background differ in the columns {odd[:5]}. Give both the same ones.")
+        known = self._names
+        names = list(table.keys()) if hasattr(table, "keys") else known
+        if names != known:
+            unmatched = [name for name in (*names, *known) if name not in names or name not in known]
+            is_numbered = list(range(len(known))) in (names, known)  # positions name nothing
+            if not unmatched and len(names) == len(known) == len(set(known)):
+                table = table[known]
+                order = [known.index(name) for name in names]
+            elif self._columns is not None and not is_numbered:
+                raise ValueError(
+                    f"X and the background differ in the columns {unmatched[:5]}. Give both the same ones."
+                )
         if is_frame(table) and table.dtypes.nunique() > 1:
             table = table.astype(object)  # so that no column takes another's type
         return np.atleast_2d(as_array(table)), order
@@ -156,7 +173,9 @@ class KernelExplainer:
 def _background(data: Any) -> tuple[Any, Any, list[list[int]] | None]:
     """The rows, their weights, and the groups of columns, if any."""
     if not hasattr(data, "group_names"):
-        return data.to_frame().T.infer_objects() if hasattr(data, "to_frame") and data.ndim == 1 else data, None, None
+        is_series = hasattr(data, "to_frame") and data.ndim == 1
+        rows = data.to_frame().T.infer_objects() if is_series else data
+        return rows, None, None
     if data.transposed:
         raise ValueError("A transposed DenseData is not supported. Give it a row for each sample.")
     groups = [list(map(int, group)) for group in data.groups or ()]
@@ -185,30 +204,20 @@ class _NoteAxes:
         return returned
 
 
-class _Table(TabularExplainer):
-    def __init__(self, model: Any, rows: Any, weights: Any, groups: list[list[int]] | None) -> None:
-        self.note_axes = _NoteAxes()
-        super().__init__(model, rows, weights=weights, groups=groups, output=self.note_axes)
-
-    def at(self, precision: str) -> "_Table":
-        twin = copy.copy(self)
-        twin._model = copy.copy(self._model)
-        twin._model.precision = precision
-        return twin
-
-    def _cells(self, masker: RowMasker) -> Cells:
+class _UndescribedTable(Table):
+    def cells(self, masker: RowMasker) -> Cells:
         """shap's results have no use for a row in words, which would take longer than a small model does."""
         return Cells((), ())
 
-    def first_look(self) -> tuple[Tensor, bool]:
-        """Each output's mean over the background, `[C]`, and whether the model is a small one of PyTorch's."""
-        background = self._background
-        played = torch.arange(len(background.names))
-        masker = TableMasker(background, background.schema, background.data[0], played, self._home)
-        hidden = torch.zeros((masker.n_backgrounds, masker.n_features), dtype=torch.bool)
-        with self._model.evaluating(self._model.device(masker.device)), counting() as work:
-            (scores,) = Engine(self._model, masker).scores(masker, [hidden], [torch.arange(len(hidden))])
-        scores = scores.cpu().double()
-        if (slight := work.is_slight(len(scores), LEAST_COSTLY)) and self._model.module is None:
-            self._model.batch_size = _CACHED_ROWS
-        return scores.mean(0) if masker.weights is None else masker.weights @ scores, slight
+
+def _mean_scores(explainer: Explainer) -> tuple[Tensor, bool]:
+    """Each output's mean over the background, `[C]`, and whether the model is a small one of PyTorch's."""
+    table = cast(Table, explainer.masker)
+    background = table.background
+    n_rows = len(background.rows)
+    hidden = torch.zeros((n_rows, len(background.names)), dtype=torch.bool)
+    with counting() as work:
+        scores = explainer.scores(table.whole_rows(background), hidden, torch.arange(n_rows))
+    scores = scores.cpu().double()
+    mean = scores.mean(0) if background.weights is None else background.weights @ scores
+    return mean, work.is_under(SURROGATE_WORK, n_rows)

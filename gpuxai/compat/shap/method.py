@@ -9,7 +9,7 @@ from gpuxai.core.attribution import Attribution
 from gpuxai.core.evaluator import Evaluator, OutputName, Outputs
 from gpuxai.core.features import Features
 from gpuxai.core.method import Budgets, SamplingOptions
-from gpuxai.engine.cost import budget_within
+from gpuxai.compat.budget import budget_within
 from gpuxai.engine.top_logits import TopLogits
 from gpuxai.estimation.distributions import ShapleyDistribution
 from gpuxai.estimation.estimators import attribute_samples, wants_surrogate

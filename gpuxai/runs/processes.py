@@ -14,7 +14,7 @@ T = TypeVar("T")
 
 
 @dataclass(frozen=True)
-class Team:
+class ProcessGroup:
     rank: int = 0
     size: int = 1
     group: Any = None
@@ -23,13 +23,13 @@ class Team:
         """Every process's result of `work`. If any fails, all raise its error, rather than wait for it."""
         if self.size == 1:
             return [work()]
-        outcomes: list[Any] = [None] * self.size
+        outcomes: list[Any] = [None] * self.size  # each process's result, and the cause if it failed
         try:
-            own: tuple[T | None, str | None] = work(), None
+            result = work()
         except Exception as error:
             dist.all_gather_object(outcomes, (None, str(error)), self.group)
             raise
-        dist.all_gather_object(outcomes, own, self.group)
+        dist.all_gather_object(outcomes, (result, None), self.group)
         for rank, (_, cause) in enumerate(outcomes):
             if cause is not None:
                 raise RuntimeError(f"Process {rank} stopped: {cause}")
@@ -37,19 +37,22 @@ class Team:
 
 
 @contextmanager
-def join(device: torch.device) -> Iterator[Team]:
+def process_group(device: torch.device) -> Iterator[ProcessGroup]:
     """The caller's process group if there is one, else torchrun's, else this process alone."""
-    started = dist.is_available() and dist.is_initialized()
-    if not started and not ("RANK" in os.environ and int(os.environ.get("WORLD_SIZE", 1)) > 1):
-        yield Team()
+    caller_has_group = dist.is_available() and dist.is_initialized()
+    is_under_torchrun = "RANK" in os.environ and int(os.environ.get("WORLD_SIZE", 1)) > 1
+    if not caller_has_group and not is_under_torchrun:
+        yield ProcessGroup()
         return
     # The first to finish waits for the last. If one dies, torchrun ends the rest, so no timeout is needed.
-    patience = datetime.timedelta(days=7)
+    timeout = datetime.timedelta(days=7)
     with torch.cuda.device(device if device.type == "cuda" else -1):  # NCCL sends objects through the current GPU
-        group = dist.new_group(backend="gloo", timeout=patience) if started else None  # the caller's own would time out
-        if not started:
-            dist.init_process_group("nccl" if device.type == "cuda" else "gloo", timeout=patience)
+        group = None
+        if caller_has_group:  # a group of our own, as theirs would time out
+            group = dist.new_group(backend="gloo", timeout=timeout)
+        else:
+            dist.init_process_group("nccl" if device.type == "cuda" else "gloo", timeout=timeout)
         try:
-            yield Team(dist.get_rank(), dist.get_world_size(), group)
+            yield ProcessGroup(dist.get_rank(), dist.get_world_size(), group)
         finally:
             dist.destroy_process_group(group)

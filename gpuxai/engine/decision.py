@@ -1,0 +1,94 @@
+"""Reading a model's scores as a decision that stands or falls, which is what anchors explain."""
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from gpuxai.core.explanation import Predicted
+from gpuxai.core.model import ScoreKind
+from gpuxai.engine.readout import Readout
+
+
+@dataclass(frozen=True)
+class Decision(ABC):
+    """What the model decided about the whole input."""
+
+    readout: Readout
+    description: str
+
+    @abstractmethod
+    def __call__(self, scores: Tensor) -> Tensor:
+        """From scores `[B, C]` to `[B, 2]`: 1 where the decision stands, and the margin by which it does."""
+
+
+@dataclass(frozen=True)
+class ClassLeads(Decision):
+    """The target has the greatest score."""
+
+    def __call__(self, scores: Tensor) -> Tensor:
+        target = self.readout.targets
+        logits = scores.double()
+        if self.readout.kind.is_probability:
+            logits = logits.clamp_min(1e-300).log()
+        best_other = logits.index_fill(1, target, -math.inf).amax(1, keepdim=True)
+        margin = logits.index_select(1, target) - best_other
+        stands = scores.argmax(1, keepdim=True) == target
+        return torch.cat([stands.double(), margin], 1)
+
+
+@dataclass(frozen=True)
+class OutputInRange(Decision):
+    """The target's output is above `low`, and at most `high`."""
+
+    low: float = -math.inf
+    high: float = math.inf
+
+    def __call__(self, scores: Tensor) -> Tensor:
+        outputs = self.readout(scores)
+        margin = torch.minimum(outputs - self.low, self.high - outputs)
+        stands = (outputs > self.low) & (outputs <= self.high)
+        return torch.cat([stands.double(), margin], 1)
+
+
+def find_decision(
+    readout: Readout,
+    targets: Sequence[int],
+    names: Sequence[str],
+    predicted: Predicted,
+    whole_outputs: Tensor,
+    margin: float | None,
+) -> Decision:
+    """The decision on the whole input.
+
+    Args:
+        names: of every column of the scores.
+        whole_outputs: `[T]`, the targets' outputs on the whole input.
+        margin: if given, the decision is that the output stays this near the prediction.
+    """
+    if len(targets) > 1:
+        raise ValueError("A rule explains one decision. Give one target, or none.")
+    name, prediction, kind = names[targets[0]], float(whole_outputs), readout.kind
+
+    if margin is not None:
+        description = f"{name} is {prediction:.4g} ± {margin:g}"
+        return OutputInRange(readout, description, prediction - margin, prediction + margin)
+    if kind is ScoreKind.AMOUNTS:
+        raise ValueError("A regressor takes no decision. Say how near its output must stay: Anchors(margin=...).")
+    if kind is ScoreKind.LABELS:
+        return OutputInRange(readout, f"{name} = {prediction:g}", prediction - 0.5, prediction + 0.5)
+
+    classes_compete = len(names) > 1 and readout.output != "sigmoid" and kind is not ScoreKind.INDEPENDENT_PROBABILITIES
+    if classes_compete:
+        if targets[0] != predicted.target:
+            raise ValueError(f"A rule explains the model's own decision, {predicted.name!r}. Leave target out.")
+        return ClassLeads(readout, name)
+
+    is_logit = readout.output == "log_odds" or (readout.output == "raw" and not kind.is_probability)
+    threshold = 0.0 if is_logit else 0.5
+    if prediction > threshold:
+        return OutputInRange(readout, f"{name} > {threshold:g}", low=threshold)
+    return OutputInRange(readout, f"{name} <= {threshold:g}", high=threshold)

@@ -1,0 +1,112 @@
+"""The engine, and the one way to open an evaluation."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from gpuxai.core.masker import DeviceMasker
+from gpuxai.core.method import Needs
+from gpuxai.core.model import ModelAdapter
+from gpuxai.engine.batches import Batcher
+from gpuxai.engine.devices import check_device
+from gpuxai.engine.evaluator import ModelEvaluator
+from gpuxai.engine.options import EngineOptions
+from gpuxai.engine.precision import choose_tunings
+from gpuxai.engine.probe import Probe, Prober, Query
+from gpuxai.engine.replica import Replica
+from gpuxai.engine.runners import FrozenRunners, Runners
+from gpuxai.engine.variants import TunedVariants, make_variant
+
+# Up to this many features, the fit is so small that one thread does it as fast as many.
+_MOST_FEATURES_FOR_ONE_THREAD = 256
+
+
+class Evaluation(NamedTuple):
+    """An open evaluation of some inputs. Both parts know an input by its index among the queries."""
+
+    probes: tuple[Probe, ...]
+    evaluator: ModelEvaluator
+
+
+class Engine:
+    """Runs one model.
+
+    Between evaluations it keeps only the memory for its copies of the weights, and fills that anew each time. So a
+    model that is trained or moved in between is always seen as it now is.
+    """
+
+    def __init__(self, model: ModelAdapter, options: EngineOptions) -> None:
+        self.model = model
+        self.options = options
+        self._moved_copy = Replica()  # of a module that is on another device than the one asked for
+        self._tuned_copy = Replica()
+        self._frozen_runners: FrozenRunners | None = None
+
+    def device(self, input_device: torch.device) -> torch.device:
+        """Where the model runs: where the user asks, else where its weights are, else where the input is."""
+        return self.options.device or check_device(self.model.device or input_device)
+
+    def batch_size(self, masker: DeviceMasker) -> int:
+        if self.model.max_batch_size is not None:
+            return self.model.max_batch_size
+        return self.options.batch_size or masker.batch_size(self.device(masker.device))
+
+    @contextmanager
+    def open(
+        self,
+        queries: Sequence[Query],
+        needs: Needs,
+        *,
+        class_names: Sequence[str] | None = None,
+        tolerance: float | None = None,
+        on_progress: Callable[[float], Any] | None = None,
+    ) -> Iterator[Evaluation]:
+        """Probe some inputs, and give what was learnt with an evaluator of their masks, for use inside the block.
+
+        Args:
+            queries: inputs whose maskers have one `batch_key`.
+            needs: what the method asks for.
+            tolerance: the relative error that the user wants, which 16-bit arithmetic must stay well under.
+            on_progress: called with the number of masks in each finished batch.
+        """
+        device = self.device(queries[0].masker.device)
+        batcher = Batcher(self.batch_size(queries[0].masker), on_progress)
+        with self.model.inference_mode(device):
+            # First, a few masks on the model as given settle the targets, and show what kind of model it is.
+            as_given = make_variant(self.model, device, self._moved_copy)
+            prober = Prober(self.model, self.options, batcher, as_given)
+            probes, observed = prober.probe(queries, needs, class_names)
+
+            # Then the same masks run on faster variants, and each input takes the first that agrees.
+            tuned = TunedVariants(self.model, device, self._tuned_copy, observed.folds)
+            probes = choose_tunings(probes, tuned, batcher, self.options, needs, tolerance)
+
+            runners = Runners(as_given, tuned, batcher, self.options.compile, self._frozen_runners)
+            evaluator = ModelEvaluator(self.model, probes, runners, batcher)
+            is_small = all(probe.game.n_features <= _MOST_FEATURES_FOR_ONE_THREAD for probe in probes)
+            with batcher.leaving_threads_to_model() if observed.is_non_torch and is_small else nullcontext():
+                yield Evaluation(tuple(probes), evaluator)
+
+    def scores(self, masker: DeviceMasker, masks: Tensor, backgrounds: Tensor) -> Tensor:
+        """All scores `[M, C]` of the model as given, for masks `[M, D]` that each name one background.
+
+        Nothing is probed or explained: this is for a caller that wants the model's plain answers on some rows.
+        """
+        device = self.device(masker.device)
+        batcher = Batcher(self.batch_size(masker))
+        with self.model.inference_mode(device):
+            as_given = make_variant(self.model, device, self._moved_copy)
+            (masker,), _ = Prober(self.model, self.options, batcher, as_given).accepted_forms([masker])
+            return batcher.scores(as_given.runner(), [masker], [masks], [backgrounds])[0]
+
+    @contextmanager
+    def frozen_weights(self) -> Iterator[None]:
+        """A promise that the weights do not change in this block, so a compiled model may hold them as constants."""
+        self._frozen_runners = {}
+        try:
+            yield
+        finally:
+            self._frozen_runners = None

@@ -1,0 +1,1 @@
+"""Maskers that users write, checked and made ready for the engine."""

@@ -1,0 +1,102 @@
+"""Hugging Face's models and pipelines, whose configuration says what they read and what they give."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+from gpuxai.core.model import Output, TextInput
+from gpuxai.models.function import FunctionModel
+from gpuxai.models.torch_module import TorchModel
+
+_MULTI_LABEL = "multi_label_classification"
+
+
+def is_pipeline(model: Any) -> bool:
+    return type(model).__module__.startswith("transformers.pipelines")
+
+
+def has_config(model: Any) -> bool:
+    """By the configuration and not by the class, so that a wrapped, compiled or exported model counts too."""
+    config = getattr(model, "config", None)
+    return hasattr(config, "model_type") or hasattr(config, "vocab_size")
+
+
+def class_names_of(config: Any) -> list[str]:
+    return [config.id2label[index] for index in range(config.num_labels)]
+
+
+class HuggingFaceModel(FunctionModel):
+    """Any callable with a Hugging Face configuration."""
+
+    def __init__(self, given: Any, function: Any, output: Output) -> None:
+        self._config = function.config
+        if output == "probability" and self._setting("problem_type") == _MULTI_LABEL:
+            output = "sigmoid"
+        super().__init__(given, function, output)
+
+        classifies_texts = type(function).__name__.endswith("ForSequenceClassification")
+        self._scores_are_classes = classifies_texts and not callable(output)
+        self.gives_logits |= self._scores_are_classes
+        if classifies_texts and self._setting("pad_token_id") is None:
+            self.max_batch_size = 1  # a decoder finds each row's last token by the padding, or refuses a larger batch
+        self.text_input = TextInput(
+            needs_tokenizer=hasattr(self._config, "vocab_size"),
+            max_positions=self._max_positions(),
+            pad_token_id=self._setting("pad_token_id"),
+            pads_left=self._setting("summary_type") == "last",
+            needs_token_types=self._setting("model_type") == "xlnet",  # in other models, one text has type 0 throughout
+        )
+
+    def _setting(self, name: str) -> Any:
+        """Each architecture has its own settings, so any may be absent."""
+        return getattr(self._config, name, None)
+
+    def _max_positions(self) -> int | None:
+        positions: int = self._setting("max_position_embeddings") or 0
+        layers = self.function.named_modules() if hasattr(self.function, "named_modules") else ()
+        for name, layer in layers:
+            if name.endswith("position_embeddings") and getattr(layer, "padding_idx", None) is not None:
+                positions -= layer.padding_idx + 1  # as in RoBERTa, positions start after the padding's
+        return positions if positions > 0 else None
+
+    @property
+    def class_names(self) -> Sequence[Any] | None:
+        return class_names_of(self._config) if self._scores_are_classes else None
+
+    def call(self, function: Callable[..., Any], batch: Any) -> Any:
+        if isinstance(batch, Mapping):  # as a tokenizer or a processor makes it
+            return function(**batch)
+        return super().call(function, batch)
+
+
+class HuggingFaceModule(HuggingFaceModel, TorchModel):
+    """The usual case: one that is also a PyTorch module."""
+
+
+class HuggingFacePipeline(HuggingFaceModule):
+    """A text classification pipeline. Its model is called directly, and gives the pipeline's own scores."""
+
+    def __init__(self, pipeline: Any, output: Output) -> None:
+        if type(pipeline).__name__ != "TextClassificationPipeline":
+            raise TypeError(
+                f"A {type(pipeline).__name__} gives no fixed row of scores. Wrap it in a function from a list of "
+                "strings to the scores that you want explained."
+            )
+        super().__init__(pipeline, pipeline.model, _pipeline_output(pipeline) if output == "raw" else output)
+        max_length = pipeline._preprocess_params.get("max_length")  # noqa: SLF001  # a pipeline keeps it nowhere else
+        self.text_input = replace(self.text_input, tokenizer=pipeline.tokenizer, max_length=max_length)
+
+
+def _pipeline_output(pipeline: Any) -> str:
+    """The `output` that equals the pipeline's scores."""
+    config = pipeline.model.config
+    chosen = pipeline._postprocess_params.get("function_to_apply")  # noqa: SLF001  # a pipeline keeps it nowhere else
+    chosen = chosen or getattr(config, "function_to_apply", None)
+    if chosen is not None:
+        name = str(getattr(chosen, "value", chosen)).lower()  # it may be a string or an enum
+        return name if name in ("sigmoid", "softmax") else "raw"
+    if config.problem_type == "regression":
+        return "raw"
+    if config.problem_type == _MULTI_LABEL or config.num_labels == 1:
+        return "sigmoid"
+    return "softmax"
