@@ -108,8 +108,8 @@ PEERS = {"lime": _lime, "shap": _shap}
 class _LimeOnShapMasks(UniformSizeDistribution):
     """lime's weights on SHAP's masks, so that one long run gives both truths."""
 
-    def rate(self, n_features: int) -> Floats:
-        return ShapleyDistribution().rate(n_features)
+    def size_rates(self, n_features: int) -> Floats:
+        return ShapleyDistribution().size_rates(n_features)
 
 
 def _truth(method: str, predict: Predict, text: str, calls: int) -> Truth:

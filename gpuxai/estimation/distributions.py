@@ -1,4 +1,4 @@
-"""The weightings of masks that define SHAP and LIME."""
+"""The weightings of masks that define SHAP, LIME and Banzhaf. A mask's size k is how many of D features it keeps."""
 
 import math
 from collections.abc import Callable
@@ -9,70 +9,81 @@ import numpy as np
 from torch import Tensor
 
 from gpuxai.core.features import Bins, Features
-from gpuxai.estimation.sampling import Floats, MaskDistribution, Sample, draw, draw_coins
+from gpuxai.estimation.sampling import Floats, MaskDistribution, Sample, draw, draw_independent
+
+# The lime package's defaults.
+_LIME_SAMPLES = 5000
+_LIME_TABLE_WIDTH = 0.75  # times the square root of the number of features
 
 
 @dataclass(frozen=True)
 class ShapleyDistribution:
-    """The weights whose constrained fit is the Shapley values. Equal counts per size is leverage-score sampling."""
+    """The Shapley kernel, whose constrained fit is the Shapley values: size k has the weight 1 / k(D - k)."""
 
     constrained = True
 
-    def mass(self, n_features: int) -> Floats:
-        inner = np.arange(1, n_features)
-        return np.concatenate([[0.0], 1 / (inner * (n_features - inner)), [0.0]])
+    def size_weights(self, n_features: int) -> Floats:
+        sizes = np.arange(1, n_features)
+        return np.concatenate([[0.0], 1 / (sizes * (n_features - sizes)), [0.0]])  # the ends are constraints instead
 
-    def rate(self, n_features: int) -> Floats:
+    def size_rates(self, n_features: int) -> Floats:
+        """Every size equally often, which for this kernel is leverage-score sampling."""
         return np.ones(n_features + 1)
 
 
 @dataclass(frozen=True)
 class CoinDistribution:
-    """LIME's weights: a fair coin per feature, times a Gaussian in the cosine distance to the whole input."""
+    """LIME's weights: a fair coin for each feature, times a Gaussian in the cosine distance to the whole input."""
 
     kernel_width: float
     constrained = False
 
-    def mass(self, n_features: int) -> Floats:
-        log_factorial = np.array([math.lgamma(k + 1) for k in range(n_features + 1)])
-        return _weigh(-log_factorial - log_factorial[::-1], self.kernel_width)
+    def size_weights(self, n_features: int) -> Floats:
+        log_factorials = np.array([math.lgamma(size + 1) for size in range(n_features + 1)])
+        log_binomials = -log_factorials - log_factorials[::-1]  # of D choose k, but for a constant
+        return _apply_kernel(log_binomials, self.kernel_width)
 
-    def rate(self, n_features: int) -> Floats:
-        # Drawing by weight, not by the coin, keeps a narrow kernel from resting on a handful of masks.
-        return self.mass(n_features)
+    def size_rates(self, n_features: int) -> Floats:
+        """Drawing by weight, and not by the coin, keeps a narrow kernel's fit from resting on a handful of masks."""
+        return self.size_weights(n_features)
 
 
 @dataclass(frozen=True)
 class UniformSizeDistribution(CoinDistribution):
     """LIME's weights for text: the number of features hidden is uniform from 1 to all, under the same Gaussian."""
 
-    def mass(self, n_features: int) -> Floats:
-        # With one or two features the other masks fix the line, which would then ignore the input itself.
-        whole = -math.inf if n_features > 2 else math.log(n_features / 5000)
-        return _weigh(np.append(np.zeros(n_features), whole), self.kernel_width)
+    def size_weights(self, n_features: int) -> Floats:
+        log_chances = np.zeros(n_features + 1)
+        if n_features > 2:
+            log_chances[-1] = -math.inf
+        else:  # the other masks fix the line, which would ignore the input; so that counts as one of lime's samples
+            log_chances[-1] = math.log(n_features / _LIME_SAMPLES)
+        return _apply_kernel(log_chances, self.kernel_width)
 
 
 @dataclass(frozen=True, kw_only=True)
 class CustomKernelDistribution(CoinDistribution):
-    """A fair coin per feature, times a kernel that depends on which features are kept, and not just on how many."""
+    """A fair coin for each feature, times a kernel that depends on which features are kept, and not just how many."""
 
     kernel: Callable[[Features, Tensor], Tensor]  # from masks [M, D] to weights [M]
-    kernel_width: float = math.inf
+    kernel_width: float = math.inf  # of the usual Gaussian, which is thus flat
 
 
 @dataclass(frozen=True)
 class BinDistribution:
-    """LIME's weights for tables: each feature is kept as often as the data shares its bin.
+    """LIME's weights for tables: each feature is kept as often as the data shares its bin, times a Gaussian.
 
-    The Gaussian is in the number of features hidden. It is a product over them, so it only shifts each one's chance.
+    The Gaussian is exp(-hidden / 2·width²) in the number of features hidden. That is a product over the features, so
+    it only raises the log-odds of keeping each, and masks can be drawn by the raised chances with no weights.
     """
 
-    kernel_width: float | None  # None is 0.75 times the root of the number of features
+    kernel_width: float | None  # None is lime's default
     constrained = False
 
-    def chances(self, features: Features) -> Tensor:
+    def keep_chances(self, features: Features) -> Tensor:
+        """`[D]` float64."""
         bins = cast(Bins, features.neighbourhood)
-        width = self.kernel_width or 0.75 * math.sqrt(bins.n_all_features)
+        width = self.kernel_width or _LIME_TABLE_WIDTH * math.sqrt(bins.n_all_features)
         return (bins.keep_probabilities.logit() + 0.5 / width**2).sigmoid()
 
 
@@ -80,17 +91,20 @@ AnyDistribution = MaskDistribution | BinDistribution
 
 
 def sample_for(distribution: AnyDistribution, features: Features, budget: int, seed: int) -> Sample:
+    """At most `budget` masks of these features, weighted to stand for the distribution."""
     if isinstance(distribution, BinDistribution):
-        return draw_coins(distribution.chances(features), budget, seed)
+        return draw_independent(distribution.keep_chances(features), budget, seed)
     if isinstance(distribution, CustomKernelDistribution):
         sample = draw(CoinDistribution(distribution.kernel_width), features.count, budget, seed)
         return replace(sample, weights=sample.weights * distribution.kernel(features, sample.masks))
     return draw(distribution, features.count, budget, seed)
 
 
-def _weigh(log_chance: Floats, kernel_width: float) -> Floats:
-    distance = 1 - np.sqrt(np.linspace(0, 1, len(log_chance)))
-    log_mass = log_chance - distance**2 / (2 * kernel_width**2)
-    mass: Floats = np.exp(log_mass - log_mass.max())
-    mass /= mass.sum()
-    return mass
+def _apply_kernel(log_chances: Floats, kernel_width: float) -> Floats:
+    """From the log chance of each size, `[D + 1]`, to its weight under LIME's Gaussian kernel. The weights sum to 1."""
+    share_kept = np.linspace(0, 1, len(log_chances))
+    cosine_distance = 1 - np.sqrt(share_kept)  # between a mask and the one that keeps all
+    log_weights = log_chances - cosine_distance**2 / (2 * kernel_width**2)
+    weights: Floats = np.exp(log_weights - log_weights.max())
+    weights /= weights.sum()
+    return weights

@@ -1,213 +1,203 @@
-"""A Gaussian process over masks, fitted to G inputs at once. Nothing here waits for the device.
+"""Gaussian process regression on masks, for G inputs at once. Nothing here waits for the device.
 
-With signs s = 2z - 1 and a learnt relevance w per feature, its covariance is built from four similarities:
-the linear one, that of products of neighbours, that of the masks' sizes, and a product over all features.
-docs/estimators.md gives the formula.
+Shapes: G inputs, N training masks, B other masks, D features, L columns to predict, and C columns to learn from.
+
+With K the covariance of the training outputs y, and k that of a new mask with the training masks, the prediction is
+k·K⁻¹·y. `covariance.py` defines both. This module learns their hyperparameters, and solves for K⁻¹·y.
 """
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from gpuxai.core.evaluator import Game
-from gpuxai.estimation.regression import Design, pad
+from gpuxai.estimation.covariance import INITIAL_LOG_SCALES, Covariance, TrainingSet
+from gpuxai.estimation.regression import TINY
 
+# The first guess at the features' relevance.
+_GUESS_RIDGE = 3
+_GUESS_FLOOR = 0.3  # of the mean slope, added to each, so that no feature is ruled out before learning
+_LEAST_SLOPE = 1e-9  # keeps the logarithm finite where every slope is zero
+
+# Adam. The number of steps is fixed, as a test for convergence would wait for the device.
 _STEPS = 12
-_ROWS_PER_STEP = 320
-_RATE = 0.32
-_LEAST_NOISE = 3e-4  # keeps a float32 factorisation sound
-
-# The logarithm of each shared parameter before learning, for outputs of unit variance.
-_START = {
-    "linear": -2.5,
-    "quadratic": -3.5,
-    "linear_by_size": -2.0,
-    "pairs": -3.5,
-    "pairs_by_size": -3.0,
-    "pairs_by_linear": -3.0,
-    "product": -1.5,
-    "product_decay": 0.5,
-    "size_decay": 1.0,
-    "noise": -4.0,
-    "relevance": -0.4,
-}
+_ROWS_PER_STEP = 320  # a step's cost is cubic in these
+_LEARNING_RATE = 0.32  # for the first half of the steps; it then falls linearly
+_BETA_1 = 0.8
+_BETA_2 = 0.95
+_EPSILON = 0.01
 
 
-@dataclass(frozen=True)
-class Data:
-    """What a process is fitted to. Padding is false in `rows`, `features` and `edges`."""
+class GaussianProcess:
+    """Predicts L columns from masks. The columns share one covariance, and so one factorisation.
 
-    masks: Tensor  # [G, N, D] bool, in complementary pairs
-    rows: Tensor  # [G, N] bool
-    features: Tensor  # [G, D] bool
-    neighbours: Tensor  # [G, E, 2]
-    edges: Tensor  # [G, E] bool
-    noise: Tensor  # [G, N]: each row's relative noise, in the dtype to compute in
+    Args:
+        fit_targets: `[G, N, C]`, the columns from which the covariance's hyperparameters are learnt.
+        importance: `[G, C]`, how much each of those counts, up to a factor.
+        columns: `[G, N, L]` float64, what is to be predicted, on the training masks.
 
-    @staticmethod
-    def of(games: Sequence[Game], design: Design, noise: Tensor) -> "Data":
-        """The first rows of a design, as many as `noise` has."""
-        none = torch.zeros((0, 2), dtype=torch.long)
-        neighbours = [game.features.geometry.neighbour_pairs for game in games]
-        neighbours = [none if pairs is None else pairs for pairs in neighbours]
-        return Data(
-            masks=design.masks[:, : noise.shape[1]],
-            rows=design.real_rows[:, : noise.shape[1]],
-            features=design.real_features,
-            neighbours=pad(neighbours).to(noise.device),
-            edges=pad([torch.ones(len(pairs), dtype=torch.bool) for pairs in neighbours]).to(noise.device),
-            # On CUDA a program may have turned float32 products into TensorFloat-32, too coarse to factorise.
-            noise=noise if noise.is_cuda else noise.float(),
-        )
-
-
-@dataclass(frozen=True)
-class _Points:
-    signs: Tensor  # [G, N, D]
-    products: Tensor  # [G, N, E]
-    sizes: Tensor  # [G, N, 1], from -1 to 1
-
-    def __getitem__(self, rows: slice) -> "_Points":
-        return _Points(self.signs[:, rows], self.products[:, rows], self.sizes[:, rows])
-
-    @staticmethod
-    def of(masks: Tensor, data: Data) -> "_Points":
-        active = data.features[:, None].to(data.noise.dtype)
-        signs = masks.view(torch.uint8).to(active.dtype).mul_(2).sub_(active)
-        one, other = (signs.gather(2, end[:, None].expand(-1, masks.shape[1], -1)) for end in data.neighbours.unbind(2))
-        return _Points(signs, one.mul_(other), signs.sum(2, keepdim=True) / active.sum(2, keepdim=True))
-
-
-class _Kernel:
-    """The covariance with fixed points, under one setting of the parameters `[G, shared + D]`."""
-
-    def __init__(self, parameters: Tensor, hint: Tensor, data: Data, points: _Points) -> None:
-        shared, own = parameters.split([len(_START), hint.shape[1]], 1)
-        self._scale = scale = dict(zip(_START, shared.exp()[:, :, None, None].unbind(1), strict=True))
-        score = (scale["relevance"][:, 0] * hint + 0.5 * own).masked_fill(~data.features, -torch.inf)
-        relevance = score.softmax(1)
-        edge = (
-            relevance.gather(1, data.neighbours[:, :, 0]) * relevance.gather(1, data.neighbours[:, :, 1]) * data.edges
-        )
-        self._linear = (points.signs * (2 * score).softmax(1)[:, None]).mT
-        self._product = (points.signs * (relevance[:, None] * scale["product_decay"])).mT
-        self._pairs = (points.products * (edge / edge.sum(1, keepdim=True).clamp_min(1e-12))[:, None]).mT
-        self._offset = scale["product"].log() - scale["product_decay"]
-        self._stretch = scale["size_decay"].sqrt()
-        self._sizes = points.sizes.mT * self._stretch
-
-    def __call__(self, points: _Points) -> Tensor:
-        """`[G, given, fixed]`, less the constant 1 that stands for the unknown mean."""
-        scale = self._scale
-        linear = points.signs @ self._linear
-        gap = points.sizes * self._stretch - self._sizes
-        size = (-(gap * gap)).exp()
-        by_size = scale["linear_by_size"] * size
-        on_linear = torch.addcmul(by_size + scale["linear"], linear, scale["quadratic"])
-        on_pairs = torch.addcmul(scale["pairs"], size, scale["pairs_by_size"]).addcmul_(
-            linear, scale["pairs_by_linear"]
-        )
-        product = torch.baddbmm(self._offset, points.signs, self._product).exp()
-        return product.add(by_size).addcmul_(linear, on_linear).addcmul_(points.products @ self._pairs, on_pairs)
-
-    def with_noise(self, points: _Points, noise: Tensor, rows: Tensor) -> Tensor:
-        """The covariance of the fixed points' observations. Padding is independent of everything."""
-        # In blocks, since each term of the sum is as large as the result.
-        covariance = noise.new_empty((*rows.shape, rows.shape[1]))
-        for block in (slice(start, start + _ROWS_PER_STEP) for start in range(0, rows.shape[1], _ROWS_PER_STEP)):
-            covariance[:, block] = (self(points[block]) + 1) * (rows[:, block, None] & rows[:, None])
-        covariance.diagonal(dim1=1, dim2=2).add_(self._scale["noise"][:, 0] * noise + _LEAST_NOISE)
-        return covariance
-
-
-def _invert(matrix: Tensor, columns: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """A covariance's inverse, that times `columns`, and whether it had one, `[G]`. `matrix` is overwritten."""
-    factor, info = torch.linalg.cholesky_ex(matrix)
-    # By substitution: in float32, a product with the inverse is off by more than the error bars of an easy game.
-    solved = torch.linalg.solve_triangular(
-        factor.mT, torch.linalg.solve_triangular(factor, columns, upper=False), upper=True
-    )
-    root = matrix.mT.zero_()  # by columns, as LAPACK works, or it would be copied
-    root.diagonal(dim1=1, dim2=2).fill_(1)
-    torch.linalg.solve_triangular(factor, root, upper=False, out=root)
-    return torch.bmm(root.mT, root, out=factor.mT), solved, info == 0
-
-
-def _centre(columns: Tensor, rows: Tensor) -> tuple[Tensor, Tensor]:
-    mean = (columns * rows[:, :, None]).sum(1, keepdim=True) / rows.sum(1)[:, None, None]
-    return (columns - mean) * rows[:, :, None], mean
-
-
-def _hint(data: Data, guides: Tensor) -> Tensor:
-    """A first guess at each feature's log relevance, from the size of its ridge coefficients, `[G, D]`."""
-    signs = _Points.of(data.masks, data).signs
-    design = torch.cat([signs, torch.ones_like(signs[:, :, :1])], 2)
-    weighted = (design * (data.rows / data.noise)[:, :, None]).mT
-    gram = weighted @ design
-    gram.diagonal(dim1=1, dim2=2).add_(3)
-    size = _invert(gram, weighted @ guides)[1][:, :-1].norm(dim=2)
-    return torch.log(size + 0.3 * size.sum(1, keepdim=True) / data.features.sum(1, keepdim=True) + 1e-9)
-
-
-def _learn(data: Data, guides: Tensor, hint: Tensor) -> Tensor:
-    """Adam on the marginal likelihood of `guides` `[G, N, C]`, over successive runs of rows."""
-    start = torch.tensor(list(_START.values()), dtype=hint.dtype).to(hint.device)
-    parameters = torch.cat([start.expand(len(hint), -1), torch.zeros_like(hint)], 1)
-    count = data.rows.sum(1, keepdim=True)
-    offsets = torch.arange(min(_ROWS_PER_STEP, data.rows.shape[1]), device=hint.device)
-    rows = offsets < count
-    prior = torch.cat([torch.zeros_like(start), torch.ones_like(hint[0])]) * rows.sum(1, keepdim=True) / count
-    mean, square = torch.zeros_like(parameters), torch.zeros_like(parameters)
-    for step in range(1, _STEPS + 1):
-        chosen = ((step - 1) * _ROWS_PER_STEP + offsets) % count
-        points = _Points.of(data.masks.take_along_dim(chosen[:, :, None], 1), data)
-        with torch.enable_grad():
-            trial = parameters.clone().requires_grad_()
-            covariance = _Kernel(trial, hint, data, points).with_noise(points, data.noise.gather(1, chosen), rows)
-        observed = guides.take_along_dim(chosen[:, :, None], 1) * rows[:, :, None]
-        inverse, solved, _ = _invert(covariance.detach(), observed)
-        # The likelihood's gradient in the covariance has a closed form, which spares autograd the factorisation.
-        slope = 0.5 * (inverse - solved @ solved.mT) * rows[:, :, None]
-        gradient = torch.autograd.grad(covariance, trial, slope)[0].nan_to_num(0, 0, 0) + prior * parameters
-        mean.lerp_(gradient, 0.2)
-        square.lerp_(gradient * gradient, 0.05)
-        rate = _RATE * min(1, 2 * (_STEPS + 1 - step) / _STEPS) / (1 - 0.8**step)
-        parameters = parameters.addcdiv(mean, (square / (1 - 0.95**step)).sqrt() + 0.01, value=-rate)
-    return parameters
-
-
-class Process:
-    """The posterior mean of `columns` `[G, N, L]`, which share one covariance and so one factorisation.
-
-    The covariance is learnt on `guides` `[G, N, C]`, each counting by its share of `importance` `[G, C]`.
+    Attributes:
+        held_out: `[G, N, L]`, the prediction for each training mask by the process without that mask's pair.
+        factorised: `[G]` bool. Where it is false, K was not positive definite, and the predictions mean nothing.
     """
 
-    def __init__(self, data: Data, guides: Tensor, importance: Tensor, columns: Tensor) -> None:
-        self._data = data
-        guides = _centre(guides, data.rows)[0]
-        variance = guides.square().sum(1, keepdim=True) / data.rows.sum(1)[:, None, None]
-        importance = importance[:, None] * (variance > 0)
-        importance = importance / importance.sum(2, keepdim=True).clamp_min(1e-300)
-        guides = (guides * (importance / variance.clamp_min(1e-300)).sqrt()).to(data.noise.dtype)
-        hint = _hint(data, guides)
-        points = _Points.of(data.masks, data)
-        self._kernel = _Kernel(_learn(data, guides, hint), hint, data, points)
+    def __init__(self, training: TrainingSet, fit_targets: Tensor, importance: Tensor, columns: Tensor) -> None:
+        self._training = training
 
-        centred, mean = _centre(columns, data.rows)
-        self._unit = centred.abs().amax(1, keepdim=True).clamp_min(1e-300)  # outputs may be far outside float32
-        covariance = self._kernel.with_noise(points, data.noise, data.rows)
-        inverse, self._weights, self.sound = _invert(covariance, (centred / self._unit).to(covariance.dtype))
-        self._mean = mean + self._weights.sum(1, keepdim=True) * self._unit
+        # Learn the covariance.
+        fit_targets = _standardise(fit_targets, importance, training.real_rows).to(training.dtype)
+        relevance_guess = _guess_relevance(training, fit_targets)
+        hyperparameters = _learn_hyperparameters(training, fit_targets, relevance_guess)
+        self._covariance = Covariance(hyperparameters, relevance_guess, training, training.encode(training.masks))
 
-        # Leaving a pair out solves with its 2 by 2 block of the inverse.
-        first, second = inverse.diagonal(dim1=1, dim2=2)[:, :, None].unflatten(1, (-1, 2)).unbind(2)
-        cross = inverse.diagonal(1, 1, 2)[:, ::2, None]
-        one, other = self._weights[:, ::2], self._weights[:, 1::2]
-        misses = torch.stack([second * one - cross * other, first * other - cross * one], 2)
-        self.held_out = columns - (misses / (first * second - cross * cross)[:, :, None]).flatten(1, 2) * self._unit
+        # Solve for the weights K⁻¹·y. Each column is scaled to at most 1, as it may lie far outside float32's range.
+        centred, mean = _centre(columns, training.real_rows)
+        self._scale = centred.abs().amax(1, keepdim=True).clamp_min(TINY)  # [G, 1, L]
+        covariance = self._covariance.of_observations(training.noise, training.real_rows)
+        solution = _solve(covariance, (centred / self._scale).to(training.dtype))
+        self._weights = solution.solved  # [G, N, L]
+        self.factorised = solution.factorised
+
+        # The covariance's constant 1 adds the sum of the weights to every prediction, so it joins the mean here.
+        self._mean = mean + self._weights.sum(1, keepdim=True) * self._scale  # [G, 1, L]
+        self.held_out = columns - _held_out_residuals(solution.inverse, self._weights) * self._scale
 
     def predict(self, masks: Tensor) -> Tensor:
-        """From `[G, B, D]` to `[G, B, L]`, in float64."""
-        return torch.addcmul(self._mean, self._kernel(_Points.of(masks, self._data)) @ self._weights, self._unit)
+        """From masks `[G, B, D]` to the posterior mean `[G, B, L]`, in float64."""
+        scaled = self._covariance(self._training.encode(masks)) @ self._weights
+        return torch.addcmul(self._mean, scaled, self._scale)
+
+
+def _centre(columns: Tensor, real_rows: Tensor) -> tuple[Tensor, Tensor]:
+    """The columns `[G, N, L]` less their means, with padding at zero; and those means, `[G, 1, L]`."""
+    is_real = real_rows[:, :, None]
+    mean = (columns * is_real).sum(1, keepdim=True) / is_real.sum(1, keepdim=True)
+    return (columns - mean) * is_real, mean
+
+
+def _standardise(fit_targets: Tensor, importance: Tensor, real_rows: Tensor) -> Tensor:
+    """Centre the columns `[G, N, C]`, and make each one's variance its share of the importance.
+
+    The variances then sum to 1. So the likelihood of all the columns together is the mean, weighted by importance, of
+    the likelihoods of columns of unit variance. A constant column says nothing, and gets no share.
+    """
+    centred, _ = _centre(fit_targets, real_rows)
+    variance = centred.square().sum(1, keepdim=True) / real_rows.sum(1)[:, None, None]  # [G, 1, C]
+    importance = importance[:, None] * (variance > 0)
+    share = importance / importance.sum(2, keepdim=True).clamp_min(TINY)
+    return centred * (share / variance.clamp_min(TINY)).sqrt()
+
+
+def _guess_relevance(training: TrainingSet, fit_targets: Tensor) -> Tensor:
+    """A first guess at each feature's log relevance, `[G, D]`: the size of its slopes in a ridge regression."""
+    signs = training.encode(training.masks).signs
+    design = torch.cat([signs, torch.ones_like(signs[:, :, :1])], 2)  # [G, N, D + 1], with an intercept
+    row_weights = training.real_rows / training.noise
+    weighted = (design * row_weights[:, :, None]).mT
+    gram = weighted @ design
+    gram.diagonal(dim1=1, dim2=2).add_(_GUESS_RIDGE)
+    slopes = _solve(gram, weighted @ fit_targets).solved[:, :-1]  # [G, D, C]
+
+    size = slopes.norm(dim=2)
+    floor = _GUESS_FLOOR * size.sum(1, keepdim=True) / training.real_features.sum(1, keepdim=True)
+    return torch.log(size + floor + _LEAST_SLOPE)
+
+
+def _learn_hyperparameters(training: TrainingSet, fit_targets: Tensor, relevance_guess: Tensor) -> Tensor:
+    """The hyperparameters for a `Covariance`, by Adam on the negative log marginal likelihood and a prior.
+
+    Each step reads the next minibatch of rows, and wraps round at the end.
+    """
+    n_inputs, n_rows = training.real_rows.shape
+    log_scales = torch.tensor(list(INITIAL_LOG_SCALES.values()), dtype=training.dtype).to(relevance_guess.device)
+    offsets = torch.zeros_like(relevance_guess)
+    hyperparameters = torch.cat([log_scales.expand(n_inputs, -1), offsets], 1)
+
+    n_real_rows = training.real_rows.sum(1, keepdim=True)  # [G, 1]
+    positions = torch.arange(min(_ROWS_PER_STEP, n_rows), device=relevance_guess.device)
+    in_minibatch = positions < n_real_rows  # [G, B]: an input with few rows has a padded minibatch
+    # Only the offsets have a prior, a standard normal. A minibatch bears as much of it as it has of the rows.
+    has_prior = torch.cat([torch.zeros_like(log_scales), torch.ones_like(offsets[0])])
+    weight_decay = has_prior * in_minibatch.sum(1, keepdim=True) / n_real_rows
+
+    first_moment = torch.zeros_like(hyperparameters)
+    second_moment = torch.zeros_like(hyperparameters)
+    for step in range(1, _STEPS + 1):
+        rows = ((step - 1) * _ROWS_PER_STEP + positions) % n_real_rows
+        gradient = _likelihood_gradient(hyperparameters, relevance_guess, training, fit_targets, rows, in_minibatch)
+        gradient = gradient + weight_decay * hyperparameters
+
+        first_moment.lerp_(gradient, 1 - _BETA_1)
+        second_moment.lerp_(gradient * gradient, 1 - _BETA_2)
+        schedule = min(1, 2 * (_STEPS + 1 - step) / _STEPS)
+        step_size = _LEARNING_RATE * schedule / (1 - _BETA_1**step)
+        denominator = (second_moment / (1 - _BETA_2**step)).sqrt() + _EPSILON
+        hyperparameters = hyperparameters.addcdiv(first_moment, denominator, value=-step_size)
+    return hyperparameters
+
+
+def _likelihood_gradient(
+    hyperparameters: Tensor,
+    relevance_guess: Tensor,
+    training: TrainingSet,
+    fit_targets: Tensor,
+    rows: Tensor,
+    real_rows: Tensor,
+) -> Tensor:
+    """The gradient of the negative log marginal likelihood, ½·log det K + ½·Σ yᵀ·K⁻¹·y, on the `rows` `[G, B]`.
+
+    Its gradient in K has the closed form ½·(K⁻¹ - Σ K⁻¹·y·yᵀ·K⁻¹). So autograd has only to carry that from K back
+    to the hyperparameters, and never sees the factorisation.
+    """
+    minibatch = training.encode(training.masks.take_along_dim(rows[:, :, None], 1))
+    noise = training.noise.gather(1, rows)
+    with torch.enable_grad():
+        variables = hyperparameters.clone().requires_grad_()
+        covariance = Covariance(variables, relevance_guess, training, minibatch).of_observations(noise, real_rows)
+
+    observed = fit_targets.take_along_dim(rows[:, :, None], 1) * real_rows[:, :, None]  # [G, B, C]
+    inverse, solved, _ = _solve(covariance.detach(), observed)
+    covariance_gradient = 0.5 * (inverse - solved @ solved.mT) * real_rows[:, :, None]
+    (gradient,) = torch.autograd.grad(covariance, variables, covariance_gradient)
+    return gradient.nan_to_num(0, 0, 0)  # a failed factorisation must not spoil the later steps
+
+
+class _Solution(NamedTuple):
+    inverse: Tensor  # [G, N, N]: K⁻¹
+    solved: Tensor  # [G, N, L]: K⁻¹·columns
+    factorised: Tensor  # [G] bool: K was positive definite
+
+
+def _solve(matrix: Tensor, columns: Tensor) -> _Solution:
+    """Invert a positive definite `matrix` K `[G, N, N]` by Cholesky, K = F·Fᵀ. It is overwritten."""
+    factor, error_code = torch.linalg.cholesky_ex(matrix)
+    # Solve by substitution. In float32, a product with the inverse is off by more than an easy game's error bars.
+    half_solved = torch.linalg.solve_triangular(factor, columns, upper=False)
+    solved = torch.linalg.solve_triangular(factor.mT, half_solved, upper=True)
+
+    # K⁻¹ = F⁻ᵀ·F⁻¹. These matrices are the surrogate's largest, so F⁻¹ is written over K, and K⁻¹ over F.
+    identity = matrix.mT.zero_()  # transposed, since LAPACK works by columns and would otherwise copy it
+    identity.diagonal(dim1=1, dim2=2).fill_(1)
+    inverse_factor = torch.linalg.solve_triangular(factor, identity, upper=False, out=identity)
+    inverse = torch.bmm(inverse_factor.mT, inverse_factor, out=factor.mT)
+    return _Solution(inverse, solved, factorised=error_code == 0)
+
+
+def _held_out_residuals(inverse: Tensor, weights: Tensor) -> Tensor:
+    """Each training output less its prediction without its pair, `[G, N, L]`, from K⁻¹ and the weights K⁻¹·y.
+
+    This is the leave-one-out shortcut, weight / K⁻¹[row, row], for two rows at once: solve the pair's two weights
+    with its 2 by 2 block of K⁻¹, by Cramer's rule. The pair goes out together because it was drawn together.
+    """
+    diagonal = inverse.diagonal(dim1=1, dim2=2)[:, :, None]
+    first_diagonal = diagonal[:, ::2]  # [G, N / 2, 1]
+    second_diagonal = diagonal[:, 1::2]
+    off_diagonal = inverse.diagonal(offset=1, dim1=1, dim2=2)[:, ::2, None]
+    determinant = first_diagonal * second_diagonal - off_diagonal * off_diagonal
+
+    first_weight = weights[:, ::2]  # [G, N / 2, L]
+    second_weight = weights[:, 1::2]
+    first_residual = second_diagonal * first_weight - off_diagonal * second_weight
+    second_residual = first_diagonal * second_weight - off_diagonal * first_weight
+    residuals = torch.stack([first_residual, second_residual], 2) / determinant[:, :, None]
+    return residuals.flatten(1, 2)

@@ -1,4 +1,17 @@
-"""The scale on which the surrogate is fitted: a classifier is far closer to additive in its logits."""
+"""The scale on which the surrogate learns a game: its link function, as in a generalised linear model.
+
+A classifier's probability saturates, and is far from additive in the features. Its logits are much closer. So the
+Gaussian process predicts logits where it can, and the link turns those back into probabilities. A target is modelled
+
+* through the class logits, if it is a softmax's probability and the evaluator gave them;
+* through its own log-odds, if it is any other output that stayed from 0 to 1;
+* as it is, otherwise.
+
+One batch may mix these cases, so each is computed for all, and `torch.where` chooses.
+
+Shapes: G inputs, N training masks, B other masks, T targets, and K class logits. The logits are those of the distinct
+targets, then of their chief rivals, and last of all other classes as one.
+"""
 
 from collections.abc import Sequence
 
@@ -6,83 +19,140 @@ import torch
 from torch import Tensor
 
 from gpuxai.estimation.evaluated import EvaluatedSample
-from gpuxai.estimation.regression import pad
+from gpuxai.estimation.regression import pad, padding_flags
+
+_LEAST_PROBABILITY = 1e-7  # outputs are clipped to this far from 0 and 1, so that their log-odds are finite
+_LEAST_COMPLEMENT = 1e-15  # the same for 1 - p, where p comes from a softmax
+_MINUS_INFINITY = -1e30  # as a logit; it is finite, so that a softmax over nothing but padding is not NaN
+_LEAST_SENSITIVITY = 1e-30  # keeps their mean above zero
+
+# A target is saturated if no row's sensitivity reaches the first, or fewer rows than the second differ from an end.
+_SATURATED_SENSITIVITY = 1e-6
+_LEAST_INFORMATIVE_ROWS = 8
+
+# A row's noise is 1 + _NOISE_GAIN / (its relative sensitivity + _NOISE_SOFTENING): from about 1, up to 21.
+_NOISE_GAIN = 0.2
+_NOISE_SOFTENING = 0.01
 
 _RIVALS_SHARE = 0.6  # of the evidence on which features matter; the targets give the rest
-_LEAST_PROBABILITY = 1e-7
 
 
 class Link:
-    """Maps G games' outputs `[G, M, T]` and class logits `[G, M, K]` to columns, and columns back to guesses.
+    """Turns G games' training outputs into columns for the process, and its predictions back into outputs.
 
-    A target is modelled through its softmax's logits where the game has them, else through its own log-odds
-    where it stays from 0 to 1, else as it is.
+    Args:
+        outputs: `[G, N, T]`, the first N outputs of each sample in `batch`, padded.
+        real_rows: `[G, N]`, false for padding.
+
+    Attributes:
+        saturated: `[G, T]` bool, true where the outputs hold too little to learn from.
     """
 
-    def __init__(self, batch: Sequence[EvaluatedSample], outputs: Tensor, logits: Tensor, rows: Tensor) -> None:
+    def __init__(self, batch: Sequence[EvaluatedSample], outputs: Tensor, real_rows: Tensor) -> None:
         device = outputs.device
-        games = [e.game for e in batch]
-        self._targets = pad([torch.ones(game.ends.shape[1], dtype=torch.bool) for game in games]).to(device)[:, None]
-        classes = [torch.ones(e.logits.shape[1], dtype=torch.bool) for e in batch]
-        self._classes = pad(classes).to(device)[:, None]
-        self._places = pad(
-            [
-                torch.tensor(
-                    [list(dict.fromkeys(e.game.targets)).index(t) if e.logits.shape[1] else 0 for t in e.game.targets]
-                )
-                for e in batch
-            ]
-        ).to(device)[:, None]
-        self._softmax = self._classes.any(2, keepdim=True)
-        self._bounded = ((outputs >= 0) & (outputs <= 1)).all(1, keepdim=True)
-        self._outputs, self._logits, self._rows = outputs, logits, rows[:, :, None]
+        n_rows = outputs.shape[1]
+        self._outputs = outputs
+        self._logits = pad([evaluated.logits[:n_rows] for evaluated in batch])  # [G, N, K]
+        self._has_logits = self._logits.shape[2] > 0  # some game in the batch does
 
-        self._own = torch.where(self._bounded, outputs.logit(_LEAST_PROBABILITY), outputs)
-        slope = torch.where(self._bounded, outputs * (1 - outputs), 1.0) + 1e-30
-        # [G, T]: no probability is measurably away from 0 or 1, or too few outputs differ from an end to learn from.
-        moved = torch.minimum(*(((outputs != outputs[:, end, None]) & self._rows).sum(1) for end in (0, 1)))
-        self.saturated = (slope < 1e-6).all(1) | (moved < 8)
-        slope = slope / self._mean(slope)
-        self._slope = (slope * self._targets).sum(2, keepdim=True) / self._targets.sum(2, keepdim=True)
+        self._real_rows = real_rows[:, :, None]  # [G, N, 1]
+        n_targets = [evaluated.game.n_targets for evaluated in batch]
+        n_logits = [evaluated.logits.shape[1] for evaluated in batch]
+        self._real_targets = padding_flags(n_targets, device)[:, None]  # [G, 1, T]
+        self._real_logits = padding_flags(n_logits, device)[:, None]  # [G, 1, K]
+        self._target_columns = pad([_logit_columns(evaluated) for evaluated in batch]).to(device)[:, None]  # [G, 1, T]
 
-    def _mean(self, columns: Tensor) -> Tensor:
-        return (columns * self._rows).sum(1, keepdim=True) / self._rows.sum(1, keepdim=True)
+        self._is_softmax = self._real_logits.any(2, keepdim=True)  # [G, 1, 1]
+        self._is_probability = ((outputs >= 0) & (outputs <= 1)).all(1, keepdim=True)  # [G, 1, T]
+        # The log-odds of a probability, and any other output as it is.
+        self._log_odds = torch.where(self._is_probability, outputs.logit(_LEAST_PROBABILITY), outputs)
+
+        # A row's sensitivity is how far its output moves with its log-odds: p(1 - p), the slope of the sigmoid.
+        sensitivity = torch.where(self._is_probability, outputs * (1 - outputs), 1.0) + _LEAST_SENSITIVITY
+        self.saturated = self._is_saturated(sensitivity)
+        relative = sensitivity / self._mean_over_rows(sensitivity)
+        summed = (relative * self._real_targets).sum(2, keepdim=True)
+        self._sensitivity = summed / self._real_targets.sum(2, keepdim=True)  # [G, N, 1]; 1 for an average row
 
     def noise(self) -> Tensor:
-        """`[G, M]`. An error in the logits hardly moves a probability near 0 or 1, so such rows count for less."""
-        return 1 + 0.2 / (self._slope[:, :, 0] + 0.01)
+        """Each row's relative noise variance, `[G, N]`.
+
+        An error in the logits hardly moves a probability that is near 0 or 1. Such rows are given more noise, so that
+        the process spends its effort on the others.
+        """
+        noise: Tensor = 1 + _NOISE_GAIN / (self._sensitivity[:, :, 0] + _NOISE_SOFTENING)
+        return noise
 
     def columns(self) -> Tensor:
-        return torch.cat([self._outputs, self._own, self._logits], 2)
+        """What the process is to predict, `[G, N, 2T + K]`: the outputs, their log-odds, and the class logits."""
+        return torch.cat([self._outputs, self._log_odds, self._logits], 2)
 
-    def guides(self) -> tuple[Tensor, Tensor]:
-        """Columns to learn the covariance on, `[G, M, C]`, and the importance of each, `[G, C]`."""
-        importance = self._targets.double() / self._targets.sum(2, keepdim=True)
-        if not self._logits.shape[2]:
-            return self._own, importance[:, 0]
-        # Every class responds to the same regions, so the first target's margins over its rivals are free evidence.
-        first = self._places[:, :, :1]
-        rivals = self._classes.scatter(2, first, False)
-        shares = self._mean(self._logits.masked_fill(~rivals, -1e30).softmax(2) * self._slope) * rivals
-        margins = self._logits - self._logits.take_along_dim(first, 2)
-        importance = torch.cat([(1 - _RIVALS_SHARE) * importance, _RIVALS_SHARE * shares], 2)
-        return torch.cat([self._log_odds(self._own, self._logits), margins], 2), importance[:, 0]
+    def fit_targets(self) -> tuple[Tensor, Tensor]:
+        """The columns `[G, N, C]` from which the process learns its covariance, and the importance of each, `[G, C]`.
 
-    def _log_odds(self, own: Tensor, logits: Tensor) -> Tensor:
-        if not logits.shape[2]:
-            return own
-        log_p = logits.masked_fill(~self._classes, -1e30).log_softmax(2).take_along_dim(self._places, 2)
-        return torch.where(self._softmax, log_p - (-log_p.expm1()).clamp_min(1e-15).log(), own)
+        They are the targets' log-odds and, for a softmax, each other class's margin over the first target. Every class
+        responds to the same regions, so those margins are free evidence of which features matter.
+        """
+        target_importance = self._real_targets.double() / self._real_targets.sum(2, keepdim=True)  # [G, 1, T]
+        if not self._has_logits:
+            return self._log_odds, target_importance[:, 0]
 
-    def guesses(self, columns: Tensor) -> Tensor:
-        """`[G, B, T, 4]`: the output as the link gives it, and three ways in which that could be corrected.
+        first_target = self._target_columns[:, :, :1]
+        margins = self._logits - self._logits.take_along_dim(first_target, 2)  # [G, N, K]
+        # A rival counts by its mean share of the probability that the first target leaves, on the sensitive rows.
+        is_rival = self._real_logits.scatter(2, first_target, False)  # [G, 1, K]
+        rival_shares = self._logits.masked_fill(~is_rival, _MINUS_INFINITY).softmax(2)
+        rival_importance = self._mean_over_rows(rival_shares * self._sensitivity) * is_rival
 
-        They are: towards the fit without a link, a shift of the log-odds, and a stretch of them.
+        columns = torch.cat([self._target_log_odds(self._log_odds, self._logits), margins], 2)
+        importance = torch.cat([(1 - _RIVALS_SHARE) * target_importance, _RIVALS_SHARE * rival_importance], 2)
+        return columns, importance[:, 0]
+
+    def output_terms(self, predicted: Tensor) -> Tensor:
+        """From predictions of `columns()`, `[G, B, 2T + K]`, to four terms for each output, `[G, B, T, 4]`.
+
+        The first term is the output as the link gives it. The others are corrections, which calibration adds in the
+        amounts that fit best. They move it towards the prediction that used no link; and, to first order, they shift
+        and stretch its log-odds. All three are zero for an output that is no probability.
         """
         n_targets = self._outputs.shape[2]
-        direct, own, logits = columns.split([n_targets, n_targets, self._logits.shape[2]], 2)
-        log_odds = self._log_odds(own, logits)
+        unlinked, log_odds, logits = predicted.split([n_targets, n_targets, self._logits.shape[2]], 2)
+        log_odds = self._target_log_odds(log_odds, logits)
         probability = log_odds.sigmoid()
-        linked = torch.where(self._bounded, probability, direct)
-        slope = probability * (1 - probability) * self._bounded
-        return torch.stack([linked, direct - linked, slope, slope * log_odds], 3)
+
+        linked = torch.where(self._is_probability, probability, unlinked)
+        towards_unlinked = unlinked - linked
+        shift = probability * (1 - probability) * self._is_probability
+        stretch = shift * log_odds
+        return torch.stack([linked, towards_unlinked, shift, stretch], 3)
+
+    def _target_log_odds(self, log_odds: Tensor, logits: Tensor) -> Tensor:
+        """`[G, B, T]`: from the softmax of `logits` `[G, B, K]` for a game that has them, or else `log_odds`."""
+        if not self._has_logits:
+            return log_odds
+        log_probabilities = logits.masked_fill(~self._real_logits, _MINUS_INFINITY).log_softmax(2)
+        log_p = log_probabilities.take_along_dim(self._target_columns, 2)
+        complement = (-log_p.expm1()).clamp_min(_LEAST_COMPLEMENT)  # 1 - p, exact even where p is nearly 1
+        return torch.where(self._is_softmax, log_p - complement.log(), log_odds)
+
+    def _is_saturated(self, sensitivity: Tensor) -> Tensor:
+        """`[G, T]`: no probability is measurably away from 0 or 1, or nearly every output equals one of the ends."""
+
+        def n_rows_unlike(end: int) -> Tensor:
+            return ((self._outputs != self._outputs[:, end, None]) & self._real_rows).sum(1)
+
+        n_informative = torch.minimum(n_rows_unlike(0), n_rows_unlike(1))
+        return (sensitivity < _SATURATED_SENSITIVITY).all(1) | (n_informative < _LEAST_INFORMATIVE_ROWS)
+
+    def _mean_over_rows(self, columns: Tensor) -> Tensor:
+        """From `[G, N, C]` to `[G, 1, C]`, without the padding."""
+        return (columns * self._real_rows).sum(1, keepdim=True) / self._real_rows.sum(1, keepdim=True)
+
+
+def _logit_columns(evaluated: EvaluatedSample) -> Tensor:
+    """Each target's column in a game's logits, `[T]`; zeros if it has none. A repeated target has only one."""
+    targets = evaluated.game.targets
+    if not evaluated.logits.shape[1]:
+        return torch.zeros(len(targets), dtype=torch.long)
+    columns = {target: column for column, target in enumerate(dict.fromkeys(targets))}
+    return torch.tensor([columns[target] for target in targets], dtype=torch.long)

@@ -1,4 +1,4 @@
-"""Local models that are not a line, fitted to the masks that were played for one."""
+"""Local models that are not a line: interactions, and a small tree. Both reuse the masks that LIME evaluated."""
 
 import math
 from dataclasses import replace
@@ -7,98 +7,174 @@ import torch
 from torch import Tensor
 
 from gpuxai.core.findings import Interaction, Leaf, LocalTree
-from gpuxai.estimation.regression import Design, Regression
+from gpuxai.estimation.regression import Design, Fit, Regression
 from gpuxai.estimation.sampling import Sample
 
 _BLOCK_ROWS = 4096
+
+# Interactions.
+_LEAST_PRODUCT_VARIANCE = 1e-9
+_NEGLIGIBLE_INTERACTION = 1e-6  # of the outputs' standard deviation
+
+# Trees.
 _LEAST_GAIN = 0.005  # of the whole variance, for a split to be worth reading
+_ROUNDING_GAIN = 1e-24  # of the squared prediction; a smaller gain may be rounding alone
+_EMPTY_SHARE = 1e-9  # of a node's weight; a side with less counts as empty
+_OWN_GAIN_WEIGHT = 0.25  # of two splits that lead to equally good ones, this prefers the one that is better by itself
+_N_FOLDS = 4  # of the cross-validation that gives a tree's fidelity
 
 
 def _pair_sums(masks: Tensor, weights: Tensor, centre: Tensor | float = 0.0) -> Tensor:
-    """Σ weight · (z_i - centre_i)(z_j - centre_j), `[D, D]`."""
-    sums = weights.new_zeros((masks.shape[1], masks.shape[1]))
-    for rows, own in zip(masks.split(_BLOCK_ROWS), weights.split(_BLOCK_ROWS), strict=True):
-        columns = rows.double() - centre
-        sums.addmm_(columns.T * own, columns)
+    """Σ weight·(zᵢ - centreᵢ)(zⱼ - centreⱼ) over the masks z `[M, D]`, as `[D, D]`.
+
+    With no centre, that is the weight of the masks that keep both i and j, and the diagonal is of those that keep i.
+    """
+    n_features = masks.shape[1]
+    sums = weights.new_zeros((n_features, n_features))
+    for block, block_weights in zip(masks.split(_BLOCK_ROWS), weights.split(_BLOCK_ROWS), strict=True):
+        columns = block.double() - centre
+        sums.addmm_(columns.T * block_weights, columns)
     return sums
 
 
 def interactions(sample: Sample, outputs: Tensor, most: int) -> tuple[Interaction, ...]:
-    """Add to the line, one by one, the product that best matches what it misses of `outputs` `[M]`.
+    """Up to `most` pairs of features that act together on `outputs` `[M]`, strongest first.
 
-    The search ends at a pair that chance could explain, given how many pairs there are to choose from.
+    This is forward selection. Each step adds to the line the product of two features that best matches its residuals,
+    and refits. The search ends at a pair that chance could explain, given how many pairs there are to choose from.
     """
-    design = Design.of([sample], False, outputs.device)
-    masks, weights = design.masks[0], design.weights[0] / design.weights.sum()
-    n_features, spread = masks.shape[1], float(outputs.std())
-    centre = _pair_sums(masks, weights).diagonal()
-    sizes = torch.outer(centre * (1 - centre), centre * (1 - centre)).clamp_min(1e-9)
-    chance = math.sqrt(2 * math.log(10 * n_features**2))
+    design = Design.of([sample], constrained=False, device=outputs.device)
+    masks = design.masks[0]
+    weights = design.weights[0] / design.weights.sum()
+    n_masks, n_features = masks.shape
+    keep_chances = _pair_sums(masks, weights).diagonal()
+    variances = keep_chances * (1 - keep_chances)
+    product_variances = torch.outer(variances, variances).clamp_min(_LEAST_PRODUCT_VARIANCE)
+
+    negligible = _NEGLIGIBLE_INTERACTION * float(outputs.std())
+    # The greatest of n standard normals is about √(2·log n). This n is twenty times the D² / 2 pairs, for a margin.
+    z_by_chance = math.sqrt(2 * math.log(10 * n_features**2))
+    most = min(most, math.comb(n_features, 2))
+    if not sample.complete:  # half of the sample's pairs of masks stay free, to measure the errors
+        most = min(most, n_masks // 4 - n_features // 2)
+
     pairs: list[tuple[int, int]] = []
-    found: list[Interaction] = []
+    accepted: list[Interaction] = []
     fit = Regression(design).fit(outputs[None, :, None])
-    spare = math.inf if sample.complete else len(masks) // 4 - n_features // 2  # half the pairs stay free
-    while len(pairs) < min(most, math.comb(n_features, 2), spare):
-        scores = (_pair_sums(masks, weights * fit.residuals[0, :, 0], centre).square() / sizes).triu(1)
+    while len(pairs) < most:
+        covariances = _pair_sums(masks, weights * fit.residuals[0, :, 0], keep_chances)
+        gains = (covariances.square() / product_variances).triu(1)
         for pair in pairs:
-            scores[pair] = 0
-        if not scores.any():
+            gains[pair] = 0
+        if not gains.any():
             break
-        pairs.append(divmod(int(scores.argmax()), n_features))
-        wider = torch.cat([masks, torch.stack([masks[:, i] & masks[:, j] for i, j in pairs], 1)], 1)[None]
-        fit = Regression(replace(design, masks=wider, real_features=wider[:, 0])).fit(outputs[None, :, None])
-        values, errors = fit.values[0, 0, n_features:].tolist(), fit.variance[0, 0, n_features:].sqrt().tolist()
-        if abs(values[-1]) <= chance * errors[-1] + 1e-6 * spread:
+        pairs.append(divmod(int(gains.argmax()), n_features))
+
+        fit = _fit_with_products(design, pairs, outputs)
+        values = fit.values[0, 0, n_features:].tolist()
+        stderrs = fit.variance[0, 0, n_features:].sqrt().tolist()
+        if abs(values[-1]) <= z_by_chance * stderrs[-1] + negligible:
             break
-        found = list(map(Interaction, pairs, values, errors))
-    # A pair that stood in for a later one has nothing left.
-    return tuple(sorted((one for one in found if abs(one.value) > 1e-6 * spread), key=lambda one: -abs(one.value)))
+        accepted = list(map(Interaction, pairs, values, stderrs))
+
+    # A pair that only stood in for a later one has nothing left.
+    remaining = [interaction for interaction in accepted if abs(interaction.value) > negligible]
+    return tuple(sorted(remaining, key=lambda interaction: -abs(interaction.value)))
+
+
+def _fit_with_products(design: Design, pairs: list[tuple[int, int]], outputs: Tensor) -> Fit:
+    """The fit on one input's D features, followed by a feature for each pair that is kept when both of its are."""
+    masks = design.masks[0]
+    products = torch.stack([masks[:, first] & masks[:, second] for first, second in pairs], 1)
+    wider = torch.cat([masks, products], 1)[None]
+    wider_design = replace(design, masks=wider, real_features=torch.ones_like(wider[:, 0]))
+    return Regression(wider_design).fit(outputs[None, :, None])
 
 
 def local_tree(sample: Sample, outputs: Tensor, depth: int) -> LocalTree:
-    """A regression tree of `outputs` `[M]`."""
-    masks, weights = sample.masks.to(outputs.device), (sample.weights / sample.weights.sum()).to(outputs.device)
+    """A regression tree of `outputs` `[M]`. Its fidelity is cross-validated, unless the sample has every mask."""
+    masks = sample.masks.to(outputs.device)
+    weights = (sample.weights / sample.weights.sum()).to(outputs.device)
     variance = float(weights @ (outputs - weights @ outputs).square())
 
-    def grown(own: Tensor) -> LocalTree:
-        least = _LEAST_GAIN * variance * float(own.sum()) + 1e-24 * float(outputs[0] ** 2)
-        return LocalTree(tuple(_grow(masks, own, outputs, depth, least, not sample.complete)), 0.0)
+    def fit_tree(row_weights: Tensor) -> LocalTree:
+        least_gain = _LEAST_GAIN * variance * float(row_weights.sum()) + _ROUNDING_GAIN * float(outputs[0] ** 2)
+        leaves = _grow(masks, row_weights, outputs, depth, least_gain, is_sampled=not sample.complete)
+        return LocalTree(tuple(leaves), fidelity=0.0)
 
-    tree = grown(weights)
-    guesses = tree.predict(masks)
-    folds = torch.arange(len(masks), device=masks.device) // 2 % 4
-    for fold in () if sample.complete else range(4):
-        guesses[folds == fold] = grown(weights * (folds != fold)).predict(masks[folds == fold])
-    return tree._replace(fidelity=1 - float(weights @ (outputs - guesses).square()) / variance if variance else 0.0)
+    tree = fit_tree(weights)
+    if not variance:
+        return tree
+    predicted = tree.predict(masks)
+    if not sample.complete:
+        folds = torch.arange(len(masks), device=masks.device) // 2 % _N_FOLDS  # a pair of masks stays together
+        for fold in range(_N_FOLDS):
+            held_out = folds == fold
+            predicted[held_out] = fit_tree(weights * ~held_out).predict(masks[held_out])
+    unexplained = float(weights @ (outputs - predicted).square())
+    return tree._replace(fidelity=1 - unexplained / variance)
 
 
-def _grow(masks: Tensor, weights: Tensor, outputs: Tensor, depth: int, least: float, sampled: bool) -> list[Leaf]:
-    """Each split looks one further ahead, since under XOR no single split gains anything."""
-    total = weights.sum()
-    mean = weights @ outputs / total
-    leaf = [Leaf((), (), float(mean), float(total))]
+def _grow(
+    masks: Tensor, weights: Tensor, outputs: Tensor, depth: int, least_gain: float, is_sampled: bool
+) -> list[Leaf]:
+    """The leaves under the node that holds these masks. A split's gain is the weighted squared error it removes."""
+    total_weight = weights.sum()
+    mean = weights @ outputs / total_weight
+    unsplit = [Leaf(features=(), kept=(), value=float(mean), share=float(total_weight))]
     if not depth:
-        return leaf
-    both, sums = _pair_sums(masks, weights), _pair_sums(masks, weights * (outputs - mean))
-    kept, kept_sums = both.diagonal(), sums.diagonal()
+        return unsplit
 
-    def gain(of_sums: Tensor, of_weights: Tensor) -> Tensor:
-        return torch.where(of_weights > 1e-9 * total, of_sums.square() / of_weights, 0.0)
+    weighted_residuals = weights * (outputs - mean)
+    gains, gains_ahead, can_split = _split_gains(masks, weights, weighted_residuals, look_ahead=depth > 1)
+    best = int(((gains_ahead + gains * _OWN_GAIN_WEIGHT) * can_split).argmax())
+    gain_by_chance = 0.0
+    if is_sampled:  # the best of n useless splits gains about 2·log n times what one does, at each level searched
+        useless_gain = float(weighted_residuals.square().sum() / total_weight)
+        gain_by_chance = useless_gain * 2 * min(depth, 2) * math.log(3 * masks.shape[1])
+    if not can_split[best] or gains_ahead[best] <= max(least_gain, gain_by_chance):
+        return unsplit
 
-    now = ahead = gain(kept_sums, kept) + gain(kept_sums, total - kept)
-    if depth > 1:  # row i: the best second split on either side of feature i
-        inside = gain(sums, both) + gain(kept_sums[:, None] - sums, kept[:, None] - both)
-        neither = total - kept[:, None] - kept + both
-        outside = gain(kept_sums - sums, kept - both) + gain(sums - kept_sums[:, None] - kept_sums, neither)
-        ahead = inside.amax(1) + outside.amax(1)
-    splits = (kept > 1e-9 * total) & (kept < (1 - 1e-9) * total)
-    best = int(((ahead + now / 4) * splits).argmax())
-    noise = float((weights * (outputs - mean)).square().sum() / total) * sampled
-    if not splits[best] or ahead[best] <= max(least, noise * 2 * min(depth, 2) * math.log(3 * len(kept))):
-        return leaf
     leaves = []
-    for side in (True, False):
-        rows = masks[:, best] == side
-        below = _grow(masks[rows], weights[rows], outputs[rows], depth - 1, least, sampled)
-        leaves += [one._replace(features=(best, *one.features), kept=(side, *one.kept)) for one in below]
-    return leaves if len(leaves) > 2 or now[best] > least else leaf
+    for kept in (True, False):
+        rows = masks[:, best] == kept
+        for leaf in _grow(masks[rows], weights[rows], outputs[rows], depth - 1, least_gain, is_sampled):
+            leaves.append(leaf._replace(features=(best, *leaf.features), kept=(kept, *leaf.kept)))
+    # A split that was made for the sake of later ones is undone if none followed.
+    if len(leaves) > 2 or gains[best] > least_gain:
+        return leaves
+    return unsplit
+
+
+def _split_gains(
+    masks: Tensor, weights: Tensor, weighted_residuals: Tensor, look_ahead: bool
+) -> tuple[Tensor, Tensor, Tensor]:
+    """For a split on each feature, `[D]`: its gain; that with the best next splits; and whether it has two sides.
+
+    Looking ahead is needed because under XOR no single split gains anything.
+    """
+    total_weight = weights.sum()
+
+    def gain(residual_sum: Tensor, weight: Tensor) -> Tensor:
+        """Of giving a set of masks its own mean."""
+        return torch.where(weight > _EMPTY_SHARE * total_weight, residual_sum.square() / weight, 0.0)
+
+    # The weight and the sum of weighted residuals of the masks that keep both i and j, [D, D], and that keep i, [D].
+    both_weight = _pair_sums(masks, weights)
+    both_sum = _pair_sums(masks, weighted_residuals)
+    kept_weight = both_weight.diagonal()
+    kept_sum = both_sum.diagonal()
+    can_split = (kept_weight > _EMPTY_SHARE * total_weight) & (kept_weight < (1 - _EMPTY_SHARE) * total_weight)
+    gains = gain(kept_sum, kept_weight) + gain(-kept_sum, total_weight - kept_weight)  # the residuals sum to zero
+    if not look_ahead:
+        return gains, gains, can_split
+
+    # Entry (i, j) splits on i and then on j. The other three quarters follow by inclusion and exclusion.
+    both = gain(both_sum, both_weight)
+    only_first = gain(kept_sum[:, None] - both_sum, kept_weight[:, None] - both_weight)
+    best_where_kept = (both + only_first).amax(1)
+    only_second = gain(kept_sum - both_sum, kept_weight - both_weight)
+    neither_weight = total_weight - kept_weight[:, None] - kept_weight + both_weight
+    neither = gain(both_sum - kept_sum[:, None] - kept_sum, neither_weight)
+    best_where_hidden = (only_second + neither).amax(1)
+    return gains, best_where_kept + best_where_hidden, can_split

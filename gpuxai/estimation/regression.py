@@ -1,6 +1,18 @@
-"""Weighted least squares over masks, in closed form, for G inputs and T targets at once.
+"""Weighted least squares of outputs on masks, in closed form, for several inputs and targets at once.
 
-Nothing here waits for the device. Rows are visited in blocks, so memory beyond the masks and outputs is bounded.
+Shapes: G inputs, M masks for each, D features, T targets, and B masks in a block. All arithmetic is float64.
+
+Write x for a mask's row of the design matrix, y for its centred output, and w for its weight; the weights sum to 1.
+
+    gram = Σ w·x·xᵀ        influence = w·gram⁻¹·x        slopes = Σ influence·y
+
+The fit comes in two kinds, which differ in how a mask z that keeps k features, and its output v(z), become x and y:
+
+* LIME's has an intercept. Subtracting the weighted means from z and v(z) removes it.
+* SHAP's is *constrained* to pass through v(none) and v(all), so its values sum to Δ = v(all) - v(none). Giving each
+  feature Δ/D meets that constraint. What remains is to regress y = v(z) - v(none) - Δ·k/D on x = z - k/D.
+
+Nothing here waits for the device. Masks are converted in blocks, so memory beyond the masks and outputs is bounded.
 """
 
 from collections.abc import Iterator, Sequence
@@ -11,169 +23,270 @@ from torch import Tensor
 
 from gpuxai.estimation.sampling import Sample
 
-TINY = 1e-300
-_BLOCK_ELEMENTS = {"cpu": 1 << 18, "cuda": 1 << 24}
+TINY = 1e-300  # a floor for float64 divisors, so that 0 / 0 gives 0
+
+_BLOCK_ELEMENTS = {"cpu": 1 << 18, "cuda": 1 << 24}  # of masks in float64 at a time
+_LEAST_PAIRS_PER_BLOCK = 128
+_JITTER = 1e-13  # of the Gram matrix's mean diagonal; it lets a singular one be factorised
+# For the determinant of `_held_out_residuals`: below the first, the pair is taken to fix a slope all by itself.
+_INDISPENSABLE_DETERMINANT = 1e-6
+_LEAST_DETERMINANT = 1e-12
 
 
 def pad(tensors: Sequence[Tensor]) -> Tensor:
     """Stack tensors of different shapes, with zeros after each along every axis."""
+    if len(tensors) == 1:
+        return tensors[0][None]
     shape = [max(sizes) for sizes in zip(*(tensor.shape for tensor in tensors), strict=True)]
     if all(list(tensor.shape) == shape for tensor in tensors):
-        return tensors[0][None] if len(tensors) == 1 else torch.stack(list(tensors))
+        return torch.stack(list(tensors))
     stacked = tensors[0].new_zeros((len(tensors), *shape))
     for slot, tensor in zip(stacked, tensors, strict=True):
-        slot[tuple(map(slice, tensor.shape))] = tensor
+        corner = tuple(slice(size) for size in tensor.shape)
+        slot[corner] = tensor
     return stacked
+
+
+def padding_flags(lengths: Sequence[int], device: torch.device) -> Tensor:
+    """For axes of these G lengths, padded to the longest: `[G, longest]`, true where an entry is not padding."""
+    return pad([torch.ones(length, dtype=torch.bool) for length in lengths]).to(device)
 
 
 @dataclass(frozen=True)
 class Design:
-    """The samples of G inputs, padded to one shape. Padding has no weight."""
+    """The samples of G inputs, padded to one shape. Padding has no weight.
+
+    As in a `Sample`, rows 2i and 2i + 1 are a pair, and the first pair is all kept, none kept.
+    """
 
     masks: Tensor  # [G, M, D] bool
     weights: Tensor  # [G, M]
-    unseen: Tensor  # [G, M / 2]
+    unsampled: Tensor  # [G, M / 2]: of all the pairs with this pair's sizes, the share that was not drawn
     real_rows: Tensor  # [G, M] bool: not padding
     real_features: Tensor  # [G, D] bool: not padding
-    constrained: bool
+    constrained: bool  # the fit must pass through the outputs of the first pair
 
     @staticmethod
     def of(samples: Sequence[Sample], constrained: bool, device: torch.device) -> "Design":
         return Design(
             masks=pad([sample.masks for sample in samples]).to(device),
             weights=pad([sample.weights for sample in samples]).to(device),
-            unseen=pad([sample.unseen for sample in samples]).to(device),
-            real_rows=pad([torch.ones(len(sample.masks), dtype=torch.bool) for sample in samples]).to(device),
-            real_features=pad([sample.masks[0] for sample in samples]).to(device),
+            unsampled=pad([sample.unsampled for sample in samples]).to(device),
+            real_rows=padding_flags([sample.masks.shape[0] for sample in samples], device),
+            real_features=padding_flags([sample.masks.shape[1] for sample in samples], device),
             constrained=constrained,
         )
 
 
 @dataclass(frozen=True)
 class Fit:
+    """The line `base + values · mask`, for each input and target."""
+
     values: Tensor  # [G, T, D]
     base: Tensor  # [G, T]
-    variance: Tensor  # [G, T, D], from sampling
-    residuals: Tensor  # [G, M, T], each from the fit without its pair; in a complete sample, from the whole fit
+    variance: Tensor  # [G, T, D]: of the values, from sampling the masks
+    # [G, M, T]: each output less its prediction by the fit without its pair; or by the whole fit, if every possible
+    # mask is in the sample.
+    residuals: Tensor
 
 
 class Regression:
-    """One factorised design, ready to fit any outputs `[G, M, T]` (float64).
-
-    An constrained fit passes through the first two rows: it regresses v(z) - v(none) - Δk/D on z - k/D, and adds Δ/D.
-    Otherwise the fit has an intercept, which centring removes.
-    """
+    """One design, with its Gram matrix inverted, ready to fit any outputs `[G, M, T]`."""
 
     def __init__(self, design: Design) -> None:
         self.design = design
-        self._active = design.real_features.double()[:, None]  # [G, 1, D]
-        self._count = self._active.sum(2, keepdim=True)
-        self._weights = (design.weights / design.weights.sum(1, keepdim=True).clamp_min(1e-300))[:, :, None]
+        self._real_features = design.real_features.double()[:, None]  # [G, 1, D]: 1, or 0 for padding
+        self._n_features = self._real_features.sum(2, keepdim=True)  # [G, 1, 1]
+        total_weight = design.weights.sum(1, keepdim=True).clamp_min(TINY)
+        self._weights = (design.weights / total_weight)[:, :, None]  # [G, M, 1]
+
+        # What is subtracted from the masks to make the design matrix.
         if design.constrained:
-            self._share = torch.cat([masks.sum(2, keepdim=True) for _, masks in self._blocks()], 1) / self._count
+            n_kept = torch.cat([masks.sum(2, keepdim=True) for _, masks in self._mask_blocks()], 1)
+            self._share_kept = n_kept / self._n_features  # [G, M, 1]: k/D
         else:
-            self._centre = sum(self._weights[:, rows].mT @ masks for rows, masks in self._blocks())
+            self._mean_mask = sum(self._weights[:, rows].mT @ masks for rows, masks in self._mask_blocks())  # [G, 1, D]
 
-        gram = torch.diag_embed(torch.zeros_like(self._active[:, 0]))
-        for rows, x in self._columns():
-            gram.baddbmm_(x.mT, x * self._weights[:, rows])
-        scale = gram.diagonal(dim1=1, dim2=2).sum(1)[:, None, None] / self._count
-        scale = torch.where(scale > 0, scale, 1.0)
-        if design.constrained:  # these columns sum to zero, and so must the coefficients
-            gram += scale * self._active.mT * self._active / self._count
-        gram.diagonal(dim1=1, dim2=2).add_((scale * (1 - self._active + 1e-13))[:, 0])
-        identity = torch.eye(gram.shape[1], dtype=gram.dtype, device=gram.device)
-        root = torch.linalg.solve_triangular(torch.linalg.cholesky_ex(gram).L, identity, upper=False)
-        self._inverse = root.mT @ root
+        self._inverse_gram = _invert(self._gram())  # [G, D, D]
 
-    def _blocks(self) -> Iterator[tuple[slice, Tensor]]:
+    def solve(self, outputs: Tensor) -> tuple[Tensor, Tensor]:
+        """The values `[G, T, D]` and base `[G, T]` alone, which is quicker than `fit`."""
+        slopes = self._slopes(self._responses(outputs))
+        return self._values_and_base(outputs, slopes)
+
+    def fit(self, outputs: Tensor) -> Fit:
+        """The values and base, with held-out residuals and the sandwich variance.
+
+        The slopes are a sum over rows of influence times output, so their error is the same sum over the residuals.
+        Pairs are drawn independently, but the two masks of a pair are not. The variance is therefore the sum over
+        pairs of (influence₁·residual₁ + influence₂·residual₂)², with corrections for leverage and for finite strata.
+        """
+        responses = self._responses(outputs)  # [G, M, T]
+        slopes = self._slopes(responses)  # [G, T, D]
+        spread = (self._weights.mT @ responses.square()).sqrt()  # [G, 1, T]: the responses' root mean square
+        is_sampled = (self.design.unsampled > 0).any(1)[:, None, None]  # [G, 1, 1]: some masks were not drawn
+
+        variance = torch.zeros_like(slopes)
+        residuals = torch.empty_like(responses)
+        for rows, x in self._design_blocks():
+            weights = self._weights[:, rows]
+            influence = x @ self._inverse_gram * weights  # [G, B, D]: how each row's output moves the slopes
+            in_sample = responses[:, rows] - x @ slopes.mT  # [G, B, T]
+            # An intercept is the weighted mean, so each row moves it by its weight.
+            intercept_influence = torch.zeros_like(weights) if self.design.constrained else weights
+            held_out, determinant = _held_out_residuals(in_sample, x, influence, intercept_influence)
+
+            # A pair that alone fixes a slope is fitted exactly, and the fit without it does not exist. As its error
+            # cannot be seen, assume that the line explains none of it: its residuals are +spread and -spread.
+            indispensable = determinant < _INDISPENSABLE_DETERMINANT  # [G, B, 1]
+            held_out = torch.where(indispensable, spread, held_out)
+            residuals[:, rows] = torch.where(is_sampled, held_out, in_sample)
+
+            # In-sample residuals understate the error, and held-out ones overstate it. This scaling lies between
+            # them, as the HC2 correction for leverage does for single rows.
+            pair_sum, pair_difference = _sum_and_difference(held_out * determinant.clamp_min(0).sqrt())
+            pair_difference = torch.where(indispensable[:, ::2], 2 * spread, pair_difference)
+            self._add_variance(variance, rows, influence, pair_sum, pair_difference)
+
+        values, base = self._values_and_base(outputs, slopes)
+        return Fit(values, base, variance.clamp_min(0), residuals)
+
+    def output_change(self, value_change: Tensor) -> Tensor:
+        """How the fitted outputs `[G, M, T]` move when `value_change` `[G, T, D]` is added to the values."""
+        return torch.cat([x @ value_change.mT for _, x in self._design_blocks()], 1)
+
+    def fidelity(self, outputs: Tensor, residuals: Tensor) -> Tensor:
+        """The weighted R² `[G, T]` of a fit that leaves these residuals `[G, M, T]`."""
+        total = self._weights.mT @ self._centred(outputs).square()
+        unexplained = self._weights.mT @ residuals.square()
+        r_squared: Tensor = 1 - unexplained / total.clamp_min(TINY)
+        return r_squared[:, 0]
+
+    def _mask_blocks(self) -> Iterator[tuple[slice, Tensor]]:
+        """Blocks of whole pairs: their rows, and a fresh float64 copy of their masks, `[G, B, D]`."""
         masks = self.design.masks
-        step = 2 * max(128, _BLOCK_ELEMENTS[masks.device.type] // (2 * masks.shape[0] * masks.shape[2]))
-        for start in range(0, masks.shape[1], step):
+        n_inputs, n_masks, n_features = masks.shape
+        pairs_that_fit = _BLOCK_ELEMENTS[masks.device.type] // (2 * n_inputs * n_features)
+        step = 2 * max(_LEAST_PAIRS_PER_BLOCK, pairs_that_fit)
+        for start in range(0, n_masks, step):
             rows = slice(start, start + step)
             yield rows, masks[:, rows].view(torch.uint8).double()
 
-    def _columns(self) -> Iterator[tuple[slice, Tensor]]:
-        for rows, masks in self._blocks():
+    def _design_blocks(self) -> Iterator[tuple[slice, Tensor]]:
+        """The same blocks of the design matrix x, `[G, B, D]`. Padded features stay zero."""
+        for rows, masks in self._mask_blocks():
             if self.design.constrained:
-                yield rows, masks.addcmul_(self._share[:, rows], self._active, value=-1)
+                yield rows, masks.addcmul_(self._share_kept[:, rows], self._real_features, value=-1)
             else:
-                yield rows, masks.sub_(self._centre)
+                yield rows, masks.sub_(self._mean_mask)
+
+    def _gram(self) -> Tensor:
+        """Σ w·x·xᵀ, `[G, D, D]`, filled in along the directions in which x is always zero, so that it has an inverse.
+
+        No x has a part in those directions, so filling them changes no slope.
+        """
+        n_inputs, _, n_features = self.design.masks.shape
+        gram = self._weights.new_zeros((n_inputs, n_features, n_features))
+        for rows, x in self._design_blocks():
+            gram.baddbmm_(x.mT, x * self._weights[:, rows])
+
+        # What is added has the size of the mean diagonal entry, which keeps the matrix well conditioned.
+        diagonal = gram.diagonal(dim1=1, dim2=2)  # a view
+        scale = diagonal.sum(1)[:, None, None] / self._n_features
+        scale = torch.where(scale > 0, scale, 1.0)
+        if self.design.constrained:  # each x sums to zero, which leaves the direction (1, ..., 1) empty
+            gram += scale * self._real_features.mT * self._real_features / self._n_features
+        is_padding = 1 - self._real_features
+        diagonal.add_((scale * (is_padding + _JITTER))[:, 0])
+        return gram
+
+    def _responses(self, outputs: Tensor) -> Tensor:
+        """From outputs to the y that is regressed, `[G, M, T]`."""
+        if not self.design.constrained:
+            return self._centred(outputs)
+        all_kept = outputs[:, :1]
+        none_kept = outputs[:, 1:2]
+        return outputs - none_kept - (all_kept - none_kept) * self._share_kept
 
     def _centred(self, outputs: Tensor) -> Tensor:
-        if self.design.constrained:
-            return outputs - outputs[:, 1:2] - (outputs[:, :1] - outputs[:, 1:2]) * self._share
-        return self._spread(outputs)
-
-    def _spread(self, outputs: Tensor) -> Tensor:
         shifted = outputs - outputs[:, :1]  # first, so that a constant game gives exact zeros
         return shifted - self._weights.mT @ shifted
 
-    def _slopes(self, centred: Tensor) -> Tensor:
-        weighted = centred * self._weights
-        slopes: Tensor = sum(weighted[:, rows].mT @ x for rows, x in self._columns()) @ self._inverse
-        if self.design.constrained:
-            slopes = slopes - slopes.sum(2, keepdim=True) / self._count * self._active
+    def _slopes(self, responses: Tensor) -> Tensor:
+        """`[G, T, D]`."""
+        weighted = responses * self._weights
+        moments = sum(weighted[:, rows].mT @ x for rows, x in self._design_blocks())  # Σ w·y·x
+        slopes: Tensor = moments @ self._inverse_gram
+        if self.design.constrained:  # they sum to zero but for rounding, which this removes
+            slopes = slopes - slopes.sum(2, keepdim=True) / self._n_features * self._real_features
         return slopes
 
-    def _complete(self, outputs: Tensor, slopes: Tensor) -> tuple[Tensor, Tensor]:
+    def _values_and_base(self, outputs: Tensor, slopes: Tensor) -> tuple[Tensor, Tensor]:
+        """Put back what was taken from the masks and the outputs to make x and y."""
         if self.design.constrained:
-            return slopes + (outputs[:, :1] - outputs[:, 1:2]).mT / self._count * self._active, outputs[:, 1]
-        return slopes, (self._weights.mT @ outputs)[:, 0] - (slopes * self._centre).sum(2)
+            difference = (outputs[:, :1] - outputs[:, 1:2]).mT  # [G, T, 1]: Δ
+            return slopes + difference / self._n_features * self._real_features, outputs[:, 1]
+        mean_output = (self._weights.mT @ outputs)[:, 0]
+        return slopes, mean_output - (slopes * self._mean_mask).sum(2)
 
-    def solve(self, outputs: Tensor) -> tuple[Tensor, Tensor]:
-        """The values `[G, T, D]` and base `[G, T]` alone."""
-        return self._complete(outputs, self._slopes(self._centred(outputs)))
+    def _add_variance(
+        self, variance: Tensor, rows: slice, influence: Tensor, residual_sum: Tensor, residual_difference: Tensor
+    ) -> None:
+        """Add a block's pairs to `variance` `[G, T, D]`. Their residuals come as sums and differences, `[G, B/2, T]`.
 
-    def fit(self, outputs: Tensor) -> Fit:
-        """The values with their sandwich variance over pairs, corrected for leverage and for finite strata."""
-        centred = self._centred(outputs)
-        slopes = self._slopes(centred)
-        spread = (self._weights.mT @ centred.square()).sqrt()
-        sampled = (self.design.unseen > 0).any(1)[:, None, None]
-        variance = torch.zeros_like(slopes)
-        residuals = torch.empty_like(centred)
-        for rows, x in self._columns():
-            weights = self._weights[:, rows]
-            pull = x @ self._inverse * weights  # how each row's output moves the slopes
-            inside = centred[:, rows] - x @ slopes.mT
-            outside, slack = _leave_pair_out(inside, x, pull, 0 * weights if self.design.constrained else weights)
-            # A pair that alone fixes a slope is fitted exactly and shows no error: assume the outputs' whole spread.
-            alone = slack < 1e-6
-            outside = torch.where(alone, spread * torch.ones_like(inside[:, :, :1]), outside)
-            residuals[:, rows] = torch.where(sampled, outside, inside)
+        For a pair with influences u and residuals r,
 
-            unseen = self.design.unseen[:, rows.start // 2 : rows.stop // 2, None]
-            even, odd = _even_odd(outside * slack.clamp_min(0).sqrt())
-            odd = torch.where(alone[:, ::2], 2 * spread, odd)
-            pull_even, pull_odd = _even_odd(pull)
-            variance.baddbmm_((unseen * odd * odd).mT, pull_odd * pull_odd, alpha=0.25)
-            if not self.design.constrained:  # an constrained pair pulls in exactly opposite directions
-                variance.baddbmm_((unseen * even * even).mT, pull_even * pull_even, alpha=0.25)
-                variance.baddbmm_((unseen * even * odd).mT, pull_even * pull_odd, alpha=0.5)
-        return Fit(*self._complete(outputs, slopes), variance.clamp_min(0), residuals)
+            u₁·r₁ + u₂·r₂ = ½·(u₁ - u₂)(r₁ - r₂) + ½·(u₁ + u₂)(r₁ + r₂).
 
-    def output_change(self, slopes: Tensor) -> Tensor:
-        """How the fitted outputs `[G, M, T]` move when `slopes` `[G, T, D]` are added to the values."""
-        return torch.cat([x @ slopes.mT for _, x in self._columns()], 1)
+        The square of that has three terms. Each is one matrix product over the pairs, so no `[G, B, T, D]` is made.
+        """
+        # The finite-population correction: pairs of a size that was drawn in full add no variance.
+        unsampled = self.design.unsampled[:, rows.start // 2 : rows.stop // 2, None]
+        influence_sum, influence_difference = _sum_and_difference(influence)
 
-    def fidelity(self, outputs: Tensor, residuals: Tensor) -> Tensor:
-        """Weighted R², `[G, T]`."""
-        total = self._weights.mT @ self._spread(outputs).square()
-        return torch.rsub(self._weights.mT @ residuals.square() / total.clamp_min(1e-300), 1)[:, 0]
+        def add(residual_product: Tensor, influence_product: Tensor, factor: float) -> None:
+            variance.baddbmm_(residual_product.mT, influence_product, alpha=factor)
+
+        add(unsampled * residual_difference * residual_difference, influence_difference * influence_difference, 0.25)
+        if not self.design.constrained:  # in a constrained fit u₂ = -u₁, so these two terms are zero
+            add(unsampled * residual_sum * residual_sum, influence_sum * influence_sum, 0.25)
+            add(unsampled * residual_sum * residual_difference, influence_sum * influence_difference, 0.5)
 
 
-def _even_odd(rows: Tensor) -> tuple[Tensor, Tensor]:
-    return rows[:, ::2] + rows[:, 1::2], rows[:, ::2] - rows[:, 1::2]
+def _invert(gram: Tensor) -> Tensor:
+    """By Cholesky: if gram = L·Lᵀ, its inverse is L⁻ᵀ·L⁻¹. Unlike `cholesky`, `cholesky_ex` waits for no device."""
+    identity = torch.eye(gram.shape[1], dtype=gram.dtype, device=gram.device)
+    factor = torch.linalg.cholesky_ex(gram).L
+    inverse_factor: Tensor = torch.linalg.solve_triangular(factor, identity, upper=False)
+    return inverse_factor.mT @ inverse_factor
 
 
-def _leave_pair_out(residuals: Tensor, x: Tensor, pull: Tensor, intercept: Tensor) -> tuple[Tensor, Tensor]:
-    """Solve (I - H) r' = r with each pair's 2 by 2 block H of the hat matrix. Also gives det(I - H), by row."""
+def _sum_and_difference(rows: Tensor) -> tuple[Tensor, Tensor]:
+    """Of each pair's two rows: from `[G, B, ...]` to two of `[G, B / 2, ...]`."""
+    first = rows[:, ::2]
+    second = rows[:, 1::2]
+    return first + second, first - second
 
-    def partner(rows: Tensor) -> Tensor:
-        return torch.unflatten(rows, 1, (-1, 2)).flip(2).flatten(1, 2)
 
-    free = 1 - (x * pull).sum(2, keepdim=True) - intercept
-    cross = (x * partner(pull)).sum(2, keepdim=True) + partner(intercept)
-    slack = free * partner(free) - cross * partner(cross)
-    return torch.addcmul(partner(free) * residuals, cross, partner(residuals)) / slack.clamp_min(1e-12), slack
+def _partner(rows: Tensor) -> Tensor:
+    """`[G, B, ...]`, with the two rows of each pair swapped."""
+    return torch.unflatten(rows, 1, (-1, 2)).flip(2).flatten(1, 2)
+
+
+def _held_out_residuals(
+    residuals: Tensor, x: Tensor, influence: Tensor, intercept_influence: Tensor
+) -> tuple[Tensor, Tensor]:
+    """The residuals `[G, B, T]` that each pair would have if it were left out of the fit, without refitting.
+
+    This is the leave-one-out shortcut, r / (1 - leverage), for two rows at once: (I - H)⁻¹·r. H is the pair's 2 by 2
+    block of the hat matrix, whose entry (i, j) is how row j's output moves row i's fitted value.
+
+    Also returns det(I - H) for each row, `[G, B, 1]`. It is 1 for a pair with no leverage, and 0 for a pair that the
+    fit always passes through.
+    """
+    one_minus_leverage = 1 - (x * influence).sum(2, keepdim=True) - intercept_influence  # 1 - H[row, row]
+    cross = (x * _partner(influence)).sum(2, keepdim=True) + _partner(intercept_influence)  # H[row, partner]
+    # Cramer's rule.
+    determinant = one_minus_leverage * _partner(one_minus_leverage) - cross * _partner(cross)
+    numerator = torch.addcmul(_partner(one_minus_leverage) * residuals, cross, _partner(residuals))
+    return numerator / determinant.clamp_min(_LEAST_DETERMINANT), determinant

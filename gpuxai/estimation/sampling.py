@@ -1,10 +1,15 @@
-"""Drawing masks: in complementary pairs, stratified by size, without replacement.
+"""Drawing samples of masks. A mask's *size* is the number of features that it keeps, of D.
 
-Masks are drawn on the host from private generators, so one seed gives the same masks on every device.
+`draw` lowers the error of a sample in three ways:
+
+* Masks come in complementary pairs (antithetic sampling).
+* The sample is stratified by size: each size gets its due number of masks, and not a random one.
+* No pair is drawn twice, so small strata are used up, and a budget of 2^D gives every mask.
+
+Masks are drawn on the CPU from private generators, so one seed gives the same masks on every device.
 """
 
 import functools
-import itertools
 import math
 from collections.abc import Hashable, Iterator
 from dataclasses import dataclass
@@ -17,30 +22,45 @@ from torch import Tensor
 
 Floats = NDArray[np.float64]
 Bools = NDArray[np.bool_]
+Indices = NDArray[np.intp]
+
+LEAST_CHANCE = 1e-6  # a feature's chance of being kept, or of being hidden, is never taken to be less
+
+_MOST_CACHED_ELEMENTS = 1 << 21  # masks times features; larger samples are drawn anew each time
+_BLOCK_ELEMENTS = 1 << 21  # of random numbers at a time
+_MOST_ATTEMPTS = 21  # at a small sample that determines every slope
+_SPARE_MASKS = 8  # drawn beyond those wanted, since some may be repeats
+_ENDLESS_BITS = 60  # a stratum of 2^60 pairs is never used up, so none need be counted further
+_LEAST_RATE = 1e-200  # a size whose weight underflows must still be reached when every mask is wanted
+# `draw_independent` raises a rare chance to the first of these, or less if that would turn more features of a mask
+# than the second.
+_RARE_CHANCE = 0.02
+_RARE_FEATURES_PER_MASK = 0.5
 
 
 class MaskDistribution(Hashable, Protocol):
-    """The least-squares problem that a method poses. It is hashable, and weighs masks by size alone."""
+    """The weights of the least-squares problem that a method poses, where a mask's weight depends on its size alone."""
 
     @property
     def constrained(self) -> bool:
         """Whether the fit must pass through the outputs with all kept and with none kept."""
 
-    def mass(self, n_features: int) -> Floats:
-        """The total weight of the masks of each size, `[D + 1]`."""
+    def size_weights(self, n_features: int) -> Floats:
+        """The total weight of all the masks of each size, `[D + 1]`. This defines the values."""
 
-    def rate(self, n_features: int) -> Floats:
-        """How often each size should be drawn, up to a factor, `[D + 1]`."""
+    def size_rates(self, n_features: int) -> Floats:
+        """How often each size is drawn, up to a factor, `[D + 1]`. This affects only their error."""
 
 
 @dataclass(frozen=True)
 class Sample:
-    """Masks in pairs: row `2i + 1` is the complement of row `2i`. The first pair is all kept, none kept."""
+    """Masks in pairs: row 2i + 1 is the complement of row 2i. The first pair is all kept, none kept."""
 
     masks: Tensor  # [M, D] bool
-    weights: Tensor  # [M], summing to the distribution's whole mass in expectation
-    unseen: Tensor  # [M / 2], the share of each pair's stratum that was not drawn
-    keys: Tensor | None = None  # [M], to each mask's random values. Such masks are independent, not complements.
+    weights: Tensor  # [M]; in expectation, those of each size sum to the distribution's weight for it
+    unsampled: Tensor  # [M / 2]: the share of each pair's stratum that was not drawn
+    # [M], only from `draw_independent`: the seed of each mask's random feature values. Its pairs are not complements.
+    keys: Tensor | None = None
 
     @property
     def complete(self) -> bool:
@@ -49,118 +69,163 @@ class Sample:
 
 
 def safe_budget(n_features: int) -> int:
-    """The budget from which masks determine every coefficient, and each sample extends the smaller ones."""
+    """The budget from which masks are taken to determine every slope, and each sample extends the smaller ones."""
     return 4 * n_features + 32
 
 
-@functools.lru_cache(maxsize=64)
-def _draw_cached(distribution: MaskDistribution, n_features: int, n_pairs: int, seed: int) -> Sample:
+def draw(distribution: MaskDistribution, n_features: int, budget: int, seed: int) -> Sample:
+    """Draw at most `budget` masks. Callers must not change the result, as small samples are cached and shared."""
+    n_pairs = min(budget, 1 << n_features) // 2 - 1  # beside the first
+    if budget * n_features <= _MOST_CACHED_ELEMENTS:
+        return _draw_cached(distribution, n_features, n_pairs, seed)
     return _draw(distribution, n_features, n_pairs, seed)
 
 
-def draw(distribution: MaskDistribution, n_features: int, budget: int, seed: int) -> Sample:
-    """Draw at most `budget` masks. Callers must not change the result: small samples are shared."""
-    n_pairs = min(budget, 1 << n_features) // 2 - 1
-    small = budget * n_features <= 1 << 21
-    return (_draw_cached if small else _draw)(distribution, n_features, n_pairs, seed)
-
-
 def _draw(distribution: MaskDistribution, n_features: int, n_pairs: int, seed: int) -> Sample:
-    # Stratum k holds the pairs of a mask of size k and its complement, for k <= D / 2.
+    # A stratum holds the pairs of a mask of size k and its complement, of size D - k, for one k from 1 to D / 2.
     sizes = np.arange(1, n_features // 2 + 1)
-    rows_per_size = np.where(2 * sizes == n_features, 2, 1)
-    capacity = np.array([min(math.comb(n_features, min(int(k), 60)), 1 << 60) for k in sizes], float) / rows_per_size
-    rate = distribution.rate(n_features)
-    rate = np.maximum((rate[sizes] + rate[n_features - sizes]) / rate.sum() / rows_per_size, 1e-200)
+    masks_per_pair = np.where(2 * sizes == n_features, 2, 1)  # those of size k; in the middle stratum, both
+    capacity = np.array([_n_masks_of_size(n_features, int(size)) for size in sizes], float) / masks_per_pair
+    size_rates = distribution.size_rates(n_features)
+    rates = (size_rates[sizes] + size_rates[n_features - sizes]) / size_rates.sum() / masks_per_pair
+    rates = np.maximum(rates, _LEAST_RATE)
 
-    for attempt in itertools.count():
-        strata, expected = _allocate(rate, capacity, n_pairs, np.random.default_rng([seed, attempt, 0]))
+    # A small sample may leave some slope undetermined, and is then drawn again.
+    is_safe = 2 * n_pairs + 2 >= safe_budget(n_features)
+    for attempt in range(_MOST_ATTEMPTS):
+        strata, expected_counts = _allocate(rates, capacity, n_pairs, np.random.default_rng([seed, attempt, 0]))
         counts = np.bincount(strata, minlength=len(sizes))
-        masks = np.empty((n_pairs + 1, 2, n_features), bool)
-        masks[0, 0] = True
-        places = np.split(np.argsort(strata, kind="stable") + 1, np.cumsum(counts))
-        for index in np.flatnonzero(counts):
-            rng = np.random.default_rng([seed, attempt, sizes[index]])
-            masks[places[index], 0] = _distinct(n_features, int(sizes[index]), int(counts[index]), rng)
-        if 2 * n_pairs + 2 >= safe_budget(n_features) or _spans(masks[:, 0]) or attempt == 20:
+        pairs = _fill_strata(n_features, strata, counts, seed, attempt)
+        if is_safe or _has_full_rank(pairs[:, 0]):
             break
-    np.logical_not(masks[:, 0], out=masks[:, 1])
 
-    # A size too rare to be sure of a draw is weighted by its chance of one, which keeps the fit unbiased.
-    drawn = (np.where(expected < 1, expected, counts) * rows_per_size)[strata]
-    mass = distribution.mass(n_features)
-    pair_weights = np.stack([mass[sizes[strata]], mass[n_features - sizes[strata]]], 1) / drawn[:, None]
+    # The masks of a size share its weight. A size that is too rare to be sure of a draw is divided by its chance of
+    # one instead, which keeps the fit unbiased (Horvitz-Thompson weighting).
+    n_sharing = np.where(expected_counts < 1, expected_counts, counts) * masks_per_pair
+    size_weights = distribution.size_weights(n_features)
+    pair_sizes = np.stack([sizes[strata], n_features - sizes[strata]], 1)  # [pairs, 2]
+    pair_weights = size_weights[pair_sizes] / n_sharing[strata, None]
+    end_weights = size_weights[[n_features, 0]]
+    unsampled = 1 - counts / capacity
     return Sample(
-        masks=torch.from_numpy(masks.reshape(-1, n_features)),
-        weights=torch.from_numpy(np.concatenate([mass[[-1, 0]], pair_weights.ravel()])),
-        unseen=torch.from_numpy(np.concatenate([[0.0], (1 - counts / capacity)[strata]])),
+        masks=torch.from_numpy(pairs.reshape(-1, n_features)),
+        weights=torch.from_numpy(np.concatenate([end_weights, pair_weights.ravel()])),
+        unsampled=torch.from_numpy(np.concatenate([[0.0], unsampled[strata]])),
     )
 
 
-def draw_coins(chances: Tensor, budget: int, seed: int) -> Sample:
-    """Masks that keep each feature by its own chance, `[D]` float64. The first two have no weight."""
-    n_features, n_rows = len(chances), budget // 2 * 2
-    small = n_rows * n_features <= 1 << 21
-    # A rare side is drawn often enough to be measured, and weighted down to match.
-    floor = min(0.02, 0.5 / n_features)
-    drawn, chances = chances.clamp(floor, 1 - floor), chances.clamp(1e-6, 1 - 1e-6)
-    rare = (drawn != chances).nonzero()[:, 0]
-    masks = torch.empty((n_rows, n_features), dtype=torch.bool)
-    limits = drawn.float().numpy()
-    for start, uniform in (_uniform_cached if small else _uniform)(n_rows, n_features, seed):
-        np.less(uniform, limits, out=masks[start : start + len(uniform)].numpy())
-    masks[0], masks[1] = True, False
-    odds = torch.where(masks[:, rare], (chances / drawn)[rare], ((1 - chances) / (1 - drawn))[rare])
-    weights = odds.prod(1).index_fill_(0, torch.arange(2), 0)
-    keys = torch.from_numpy(np.random.default_rng([seed, 1]).integers(1, 1 << 62, n_rows))
-    return Sample(masks, weights, torch.ones(n_rows // 2, dtype=torch.float64), keys)
+_draw_cached = functools.lru_cache(maxsize=64)(_draw)
 
 
-def _uniform(n_rows: int, n_features: int, seed: int) -> Iterator[tuple[int, NDArray[np.float32]]]:
-    rng, step = np.random.default_rng([seed, 0]), (1 << 21) // n_features
-    for start in range(0, n_rows, step):
-        yield start, rng.random((min(step, n_rows - start), n_features), np.float32)
+def _n_masks_of_size(n_features: int, size: int) -> int:
+    """D choose k, for k up to D / 2, or 2^60 if that is less. It is at least 2^k, so no greater k need be tried."""
+    return min(math.comb(n_features, min(size, _ENDLESS_BITS)), 1 << _ENDLESS_BITS)
 
 
-@functools.lru_cache(maxsize=4)
-def _uniform_cached(n_rows: int, n_features: int, seed: int) -> list[tuple[int, NDArray[np.float32]]]:
-    return list(_uniform(n_rows, n_features, seed))
+def _allocate(rates: Floats, capacity: Floats, n_pairs: int, rng: np.random.Generator) -> tuple[Indices, Floats]:
+    """The stratum of each of `n_pairs` pairs, and each stratum's expected count, by systematic sampling.
 
-
-def _allocate(
-    rate: Floats, capacity: Floats, n_pairs: int, rng: np.random.Generator
-) -> tuple[NDArray[np.intp], Floats]:
-    """The stratum of each pair, and each stratum's expected count.
-
-    Every stratum ticks at its own rate from a random phase until it is used up, and pairs are taken in the
-    order of the ticks. So any prefix is itself a balanced sample.
+    Each stratum is a clock that ticks at its own rate, from a random phase, until its pairs are used up. Pairs are
+    taken in the order of the ticks. So any prefix is itself a balanced sample, and a larger one only adds to it.
     """
     if n_pairs == 0:
         return np.empty(0, np.intp), capacity
-    phase = rng.random(len(rate))
+    phases = rng.random(len(rates))
+
+    def ticks_until(time: float) -> Indices:
+        ticks: Indices = np.minimum(np.ceil(time * rates - phases), capacity).astype(np.intp)
+        return ticks
+
     horizon = float(n_pairs)
-    while (counts := np.minimum(np.ceil(horizon * rate - phase), capacity).astype(np.intp)).sum() < n_pairs:
+    while ticks_until(horizon).sum() < n_pairs:
         horizon *= 2
-    strata = np.repeat(np.arange(len(rate)), counts)
-    tick = np.arange(len(strata)) - (np.cumsum(counts) - counts)[strata]
-    times = (tick + phase[strata]) / rate[strata]
-    order = np.argsort(times, kind="stable")[:n_pairs]
-    return strata[order], capacity if n_pairs == capacity.sum() else times[order[-1]] * rate
+    counts = ticks_until(horizon)
+
+    strata = np.repeat(np.arange(len(rates)), counts)  # of every tick before the horizon
+    first_ticks = np.cumsum(counts) - counts
+    tick_numbers = np.arange(len(strata)) - first_ticks[strata]  # from 0 in each stratum
+    times = (tick_numbers + phases[strata]) / rates[strata]
+    earliest = np.argsort(times, kind="stable")[:n_pairs]
+    if n_pairs == capacity.sum():
+        return strata[earliest], capacity
+    return strata[earliest], times[earliest[-1]] * rates
 
 
-def _distinct(n_features: int, size: int, count: int, rng: np.random.Generator) -> Bools:
-    """The first `count` distinct pairs in a stream of random masks of one size, `[count, D]`."""
-    found = np.empty((0, n_features), bool)
-    while len(found) < count:
-        fresh = rng.permuted(np.broadcast_to(np.arange(n_features) < size, (count + 8, n_features)), axis=1)
-        if 2 * size == n_features:  # here a mask and its complement have one size, and are one pair
-            fresh = fresh ^ fresh[:, :1]
-        found = np.concatenate([found, fresh])
-        keys = np.ascontiguousarray(np.packbits(found, axis=1))
-        found = found[np.sort(np.unique(keys.view(f"V{keys.shape[1]}").ravel(), return_index=True)[1])]
-    return found[:count]
+def _fill_strata(n_features: int, strata: Indices, counts: Indices, seed: int, attempt: int) -> Bools:
+    """The first pair, and then a random pair from each of `strata`: `[1 + pairs, 2, D]`."""
+    pairs = np.empty((1 + len(strata), 2, n_features), bool)
+    pairs[0, 0] = True
+    rows_by_stratum = np.split(1 + np.argsort(strata, kind="stable"), np.cumsum(counts))
+    for stratum in np.flatnonzero(counts).tolist():
+        size = stratum + 1
+        rng = np.random.default_rng([seed, attempt, size])  # its own, so that other strata's counts do not affect it
+        pairs[rows_by_stratum[stratum], 0] = _distinct_masks(n_features, size, int(counts[stratum]), rng)
+    np.logical_not(pairs[:, 0], out=pairs[:, 1])
+    return pairs
 
 
-def _spans(masks: Bools) -> bool:
+def _distinct_masks(n_features: int, size: int, count: int, rng: np.random.Generator) -> Bools:
+    """From a stream of random masks of one size, the first `count` that belong to distinct pairs, `[count, D]`."""
+    unshuffled = np.broadcast_to(np.arange(n_features) < size, (count + _SPARE_MASKS, n_features))
+    masks = np.empty((0, n_features), bool)
+    while len(masks) < count:
+        new_masks = rng.permuted(unshuffled, axis=1)
+        # A mask and its complement may have the same size. The pair then goes by the one that hides feature 0.
+        if 2 * size == n_features:
+            new_masks = new_masks ^ new_masks[:, :1]
+        masks = _without_repeats(np.concatenate([masks, new_masks]))
+    return masks[:count]
+
+
+def _without_repeats(masks: Bools) -> Bools:
+    """The first occurrence of each row, in order. Each is packed into one string of bytes, to be compared whole."""
+    packed = np.ascontiguousarray(np.packbits(masks, axis=1))
+    strings = packed.view(f"V{packed.shape[1]}").ravel()
+    _, first_occurrences = np.unique(strings, return_index=True)
+    return masks[np.sort(first_occurrences)]
+
+
+def _has_full_rank(masks: Bools) -> bool:
+    """Whether these masks `[M, D]` and their complements determine all D slopes."""
     signs = torch.from_numpy(masks).double() * 2 - 1
     return bool(torch.linalg.matrix_rank(signs.T @ signs, hermitian=True) == masks.shape[1])
+
+
+def draw_independent(keep_chances: Tensor, budget: int, seed: int) -> Sample:
+    """Masks that keep each feature by its own chance, `[D]` float64. The first two are the ends, and have no weight."""
+    n_features = len(keep_chances)
+    n_masks = budget // 2 * 2
+    # Importance sampling: a coin's rare side is drawn often enough to be measured, and weighted down to match.
+    floor = min(_RARE_CHANCE, _RARE_FEATURES_PER_MASK / n_features)
+    drawn_chances = keep_chances.clamp(floor, 1 - floor)
+    true_chances = keep_chances.clamp(LEAST_CHANCE, 1 - LEAST_CHANCE)
+
+    masks = torch.empty((n_masks, n_features), dtype=torch.bool)
+    thresholds = drawn_chances.float().numpy()
+    is_small = n_masks * n_features <= _MOST_CACHED_ELEMENTS
+    blocks = _uniform_blocks_cached if is_small else _uniform_blocks
+    for start, uniform in blocks(n_masks, n_features, seed):
+        np.less(uniform, thresholds, out=masks[start : start + len(uniform)].numpy())
+    masks[0] = True
+    masks[1] = False
+
+    rare = (drawn_chances != true_chances).nonzero()[:, 0]
+    weight_if_kept = (true_chances / drawn_chances)[rare]
+    weight_if_hidden = ((1 - true_chances) / (1 - drawn_chances))[rare]
+    weights = torch.where(masks[:, rare], weight_if_kept, weight_if_hidden).prod(1)
+    weights[:2] = 0
+    keys = torch.from_numpy(np.random.default_rng([seed, 1]).integers(1, 1 << 62, n_masks))
+    return Sample(masks, weights, unsampled=torch.ones(n_masks // 2, dtype=torch.float64), keys=keys)
+
+
+def _uniform_blocks(n_masks: int, n_features: int, seed: int) -> Iterator[tuple[int, NDArray[np.float32]]]:
+    """Uniform numbers `[M, D]`, in blocks of rows, each with the index of its first row."""
+    rng = np.random.default_rng([seed, 0])
+    step = _BLOCK_ELEMENTS // n_features
+    for start in range(0, n_masks, step):
+        yield start, rng.random((min(step, n_masks - start), n_features), np.float32)
+
+
+@functools.lru_cache(maxsize=4)
+def _uniform_blocks_cached(n_masks: int, n_features: int, seed: int) -> list[tuple[int, NDArray[np.float32]]]:
+    return list(_uniform_blocks(n_masks, n_features, seed))

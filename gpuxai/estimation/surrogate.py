@@ -1,6 +1,20 @@
-"""The surrogate estimator: learn the game from the calls made, and attribute the copy, whose calls are free.
+"""The surrogate estimator, which gets a lower error than plain regression from the same model calls.
 
-`refine` never waits for the device. docs/estimators.md explains each step, and how its constants were chosen.
+Plain regression's error comes from whatever a line cannot fit. A Gaussian process can learn much of that, and once it
+has, its calls are free. Values are linear in the game, so the surrogate can serve as a control variate:
+
+    values(game) = values(surrogate) + values(game - surrogate)
+
+The first term is estimated on very many free masks. Only the second rests on the real calls, and it is small if the
+surrogate is good. `refine` takes these steps, and never waits for the device:
+
+1. Learn the surrogate from the evaluated masks.
+2. Attribute it, by plain regression on free masks.
+3. Correct that by the attribution of its residuals, as far as those can be trusted.
+4. Estimate the variance of the result.
+5. Blend the result with the plain fit, by which has less variance.
+
+Shapes: G inputs, M evaluated masks, of which the first N train the surrogate, D features, and T targets.
 """
 
 from collections.abc import Sequence
@@ -9,82 +23,75 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from gpuxai.core.evaluator import Game
+from gpuxai.estimation.covariance import TrainingSet
 from gpuxai.estimation.distributions import sample_for
 from gpuxai.estimation.evaluated import EvaluatedSample
-from gpuxai.estimation.gaussian_process import Data, Process
+from gpuxai.estimation.gaussian_process import GaussianProcess
 from gpuxai.estimation.links import Link
-from gpuxai.estimation.regression import Design, Fit, Regression, pad
+from gpuxai.estimation.regression import TINY, Design, Fit, Regression
 from gpuxai.estimation.sampling import MaskDistribution
 
-MOST_ROWS = 2048  # the factorisation is cubic in these; later rows still correct the result
+# Step 1.
+_MOST_TRAINING_ROWS = 2048  # the factorisation is cubic in these; later rows still count in step 3
+_CALIBRATION_RIDGE = 10  # times one row's mean squared error: a prior variance of 1/10 on each correction
+
+# Step 2.
 MOST_FREE_MASKS = 1 << 18
-_FREE_SEED = 1 << 40
-_BLOCK_ELEMENTS = {"cpu": 1 << 18, "cuda": 1 << 23}
-_COVARIANCE_ELEMENTS = {"cpu": 1 << 22, "cuda": 1 << 24}
+_FREE_MASKS_PER_CALL = 32  # so that their sampling error is small beside that of the real calls
+_LEAST_FREE_MASKS_PER_FEATURE = 8
+_FREE_MASKS_STEP = 16_384  # their number is a multiple of this, so that inputs share cached samples
+_MOST_FREE_MASK_ELEMENTS = 1 << 26  # masks times features
+_MOST_FREE_OUTPUTS = 1 << 24  # masks times targets
+_FREE_SEED = 1 << 40  # far from any that a user would choose, so that the free masks are not the evaluated ones
+
+# Step 3.
+_MASKS_PER_FEATURE_FOR_HALF_TRUST = 50
+_SIGNAL_TO_NOISE_FOR_TRUST = 1.5  # a correction whose square exceeds this many times its variance earns trust
+
+# Step 4. These are not derived. They were set on the accuracy benchmark's tuning games, and checked on the others.
+_UNTRUSTED_VARIANCE = 0.45  # the share of the residuals' variance that remains at no trust, with many masks
+_LEAST_FREEDOM = 0.25  # a floor for the share of pairs that is left over once the D slopes are fixed
+_SHRINKAGE_VARIANCE = 0.2  # the most that shrinkage adds to a value's variance, as a share of its square
+
+# Step 5.
+_GAIN_FOR_FULL_SHARE = 0.5  # the share of the plain fit's variance that the surrogate must remove to replace it
+
+# Memory.
+_MOST_INPUTS_AT_ONCE = 16
+_COVARIANCE_ELEMENTS = {"cpu": 1 << 22, "cuda": 1 << 24}  # of the training covariances [G, N, N]
+_BLOCK_ELEMENTS = {"cpu": 1 << 18, "cuda": 1 << 23}  # of the covariances of one block of predictions
+_LEAST_BLOCK_ROWS = 64
+_BLOCKS_PER_CHUNK = 16  # the link is cheap, so it is applied to this many blocks at once
+
+
+def inputs_at_once(n_masks: int, device: torch.device) -> int:
+    """How many inputs to refine together, within a fixed amount of memory."""
+    n_training_rows = min(n_masks, _MOST_TRAINING_ROWS)
+    n_that_fit = _COVARIANCE_ELEMENTS[device.type] // n_training_rows**2
+    return min(_MOST_INPUTS_AT_ONCE, max(1, n_that_fit))
 
 
 @dataclass(frozen=True)
 class Refined:
+    """The result of `refine`."""
+
     fit: Fit
-    share: Tensor  # [G, T]: the surrogate's part in the result; the plain estimate has the rest
-    sound: Tensor  # [G] bool: the factorisation succeeded
-    saturated: Tensor  # [G, T] bool
+    share: Tensor  # [G, T]: the surrogate's part in `fit`, from 0 to 1; the plain fit has the rest
+    factorised: Tensor  # [G] bool: the Gaussian process could be solved
+    saturated: Tensor  # [G, T] bool: the outputs held too little to learn from
 
     def fallback(self, index: int, constant: Tensor) -> str | None:
-        """Why an input, with these constant targets `[T]`, got the plain estimate; None if it did not."""
-        if self.share[index, : len(constant)].any():
+        """Why input `index` got the plain fit, or None if it did not. `constant` `[T]` marks its constant targets."""
+        targets = slice(len(constant))  # without the padding
+        if self.share[index, targets].any():
             return None
         if constant.all():
             return "the game is constant"
-        if self.saturated[index, : len(constant)].all():
+        if self.saturated[index, targets].all():
             return "the outputs are saturated"
-        return "plain regression had less held-out error" if self.sound[index] else "the factorisation failed"
-
-
-def inputs_at_once(n_rows: int, device: torch.device) -> int:
-    """How many inputs to refine together, within a fixed amount of memory."""
-    return min(16, max(1, _COVARIANCE_ELEMENTS[device.type] // min(n_rows, MOST_ROWS) ** 2))
-
-
-def _free_budget(n_rows: int, game: Game) -> int:
-    """Masks on which the copy is attributed: enough that their error is small beside that of the real calls."""
-    wanted = min(32 * n_rows, MOST_FREE_MASKS, (1 << 26) // game.n_features, (1 << 24) // game.ends.shape[1])
-    return max(round(wanted / 16_384) * 16_384, 16_384, 8 * game.n_features)  # in steps, so that samples are shared
-
-
-class _Copy:
-    """The game as learnt from its first rows."""
-
-    def __init__(self, batch: Sequence[EvaluatedSample], design: Design, outputs: Tensor, logits: Tensor) -> None:
-        outputs, fitted = outputs[:, :MOST_ROWS], slice(MOST_ROWS)
-        self.link = link = Link(batch, outputs, logits[:, fitted], design.real_rows[:, fitted])
-        self.process = Process(Data.of([e.game for e in batch], design, link.noise()), *link.guides(), link.columns())
-        guesses = link.guesses(self.process.held_out)
-        self._mixture = _calibrate(guesses, outputs, design.weights[:, fitted])
-        self.held_out = (guesses * self._mixture).sum(3)  # [G, N, T], each from the fit without its pair
-
-    def __call__(self, masks: Tensor) -> Tensor:
-        """From `[G, M, D]` to `[G, M, T]`, in blocks whose covariances stay in the cache."""
-        n_inputs, n_fitted, n_targets = self.held_out.shape
-        step = max(64, _BLOCK_ELEMENTS[masks.device.type] // (n_inputs * n_fitted))
-        outputs = self.held_out.new_empty((n_inputs, masks.shape[1], n_targets))
-        for start in range(0, masks.shape[1], 16 * step):
-            rows = slice(start, start + 16 * step)
-            columns = torch.cat([self.process.predict(block) for block in masks[:, rows].split(step, 1)], 1)
-            outputs[:, rows] = (self.link.guesses(columns) * self._mixture).sum(3)
-        return outputs
-
-
-def _calibrate(guesses: Tensor, outputs: Tensor, weights: Tensor) -> Tensor:
-    """How much of each guess to take, `[G, 1, T, 4]`: all of the first, and a ridge fit of what that misses."""
-    root = weights[:, 2:, None, None].sqrt()  # the ends are known, and need no guess
-    corrections = (guesses[:, 2:, :, 1:] * root).transpose(1, 2)  # [G, T, N, 3]
-    misses = ((outputs - guesses[..., 0])[:, 2:, :, None] * root).transpose(1, 2)
-    gram = corrections.mT @ corrections
-    gram.diagonal(dim1=2, dim2=3).add_(10 * misses.square().sum(2) / (root > 0).sum(1) + 1e-300)
-    amounts = torch.linalg.solve_ex(gram, corrections.mT @ misses).result[..., 0]
-    return torch.cat([torch.ones_like(amounts[..., :1]), amounts], 2)[:, None]
+        if not self.factorised[index]:
+            return "the factorisation failed"
+        return "plain regression had less held-out error"
 
 
 def refine(
@@ -94,53 +101,195 @@ def refine(
     plain: Fit,
     outputs: Tensor,
 ) -> Refined:
-    """Improve on the plain fit of `outputs` `[G, M, T]`, given the class logits `[G, M, K]` that came with them."""
+    """Improve on a plain fit.
+
+    Args:
+        batch: G samples that were drawn from `distribution`.
+        regression: on their masks.
+        plain: its fit of `outputs`.
+        outputs: `[G, M, T]`, the samples' outputs, padded.
+    """
     design = regression.design
-    games, n_rows = [e.game for e in batch], [e.n_masks for e in batch]
-    copy = _Copy(batch, design, outputs, pad([e.logits for e in batch]))
-    inside = outputs - copy(design.masks)
-    outside = torch.cat([outputs[:, :MOST_ROWS] - copy.held_out, inside[:, MOST_ROWS:]], 1)
-    inside[:, :2] = outside[:, :2] = 0
-    residual = regression.fit(outside)
 
-    samples = [
-        sample_for(distribution, g.features, _free_budget(n, g), _FREE_SEED) for g, n in zip(games, n_rows, strict=True)
-    ]
-    free = Regression(Design.of(samples, distribution.constrained, outputs.device))
-    copied = copy(free.design.masks)
-    copied[:, :2] = outputs[:, :2]  # with the true ends, SHAP values keep their sum
-    attributed = free.fit(copied)
+    # Step 1.
+    surrogate = Surrogate(batch, design, outputs)
+    in_sample, held_out = surrogate.residuals(design.masks, outputs)
 
-    # The residuals' own attribution removes the copy's bias, but adds noise. It is trusted more as the budget
-    # grows, and wherever it stands out of that noise. Masks that were played count at their true outputs.
-    rows, features = (flags.sum(1, keepdim=True).double() for flags in (design.real_rows, design.real_features))
-    trust = 1 - 50 * features / (rows + 50 * features) * (MOST_ROWS / rows).clamp_max(1)
-    trust = trust.maximum(1 - 1.5 * _ratio(residual.variance, residual.values.square()))
-    unseen = design.unseen.repeat_interleave(2, 1)[:, :, None]
-    correction, shift = regression.solve(unseen * trust[:, None] * outside + (1 - unseen) * inside)
-    values = attributed.values + correction
+    # Step 2.
+    surrogate_fit = _attribute_surrogate(surrogate, distribution, batch, ends=outputs[:, :2])
 
-    # The sandwich variance is that of adding the residuals whole. Adding a part is steadier, but leaves the
-    # values shrunk, each by a share of itself that grows with the noise.
-    steadier = trust + (1 - trust) * 0.45 * (1 - 2 * features / rows).clamp_min(0.25)
-    variance = residual.variance * steadier[:, :, None] + attributed.variance
-    shrinkage = 0.2 * (1 - trust) * _ratio(residual.variance * steadier[:, :, None], values.square()).clamp_max(1)
-    variance = variance + shrinkage[:, :, None] * values.square()
+    # Step 3. A size of mask that was drawn in full needs no estimate: there the in-sample residuals put the true
+    # outputs in place of the surrogate's. The held-out residuals stand for the masks that were not drawn.
+    residual_fit = regression.fit(held_out)
+    trust = _trust(design, residual_fit)  # [G, T]
+    unsampled = design.unsampled.repeat_interleave(2, 1)[:, :, None]  # [G, M, 1]
+    residuals = unsampled * trust[:, None] * held_out + (1 - unsampled) * in_sample
+    value_correction, base_correction = regression.solve(residuals)
+    values = surrogate_fit.values + value_correction
+    base = surrogate_fit.base + base_correction
 
-    share = ((1 - _ratio(variance, plain.variance)) / 0.5).nan_to_num(0).clamp(0, 1)
-    share = share * (copy.process.sound[:, None] & ~copy.link.saturated & (plain.variance > 0).any(2))
+    # Step 4.
+    variance = _variance(design, values, trust, residual_fit.variance, surrogate_fit.variance)
 
-    def blend(ours: Tensor, theirs: Tensor, weight: Tensor) -> Tensor:
-        return torch.where(weight > 0, theirs.lerp(ours, weight), theirs)
-
+    # Step 5. A plain fit with no variance is exact, as it is for an additive game, and stays as it is.
+    gain = 1 - _ratio_of_sums(variance, plain.variance)
+    usable = surrogate.factorised[:, None] & ~surrogate.saturated & (plain.variance > 0).any(2)
+    share = (gain / _GAIN_FOR_FULL_SHARE).nan_to_num(0).clamp(0, 1) * usable  # [G, T]
     fit = Fit(
-        values=blend(values, plain.values, share[:, :, None]),
-        base=blend(attributed.base + shift, plain.base, share),
-        variance=blend(variance, plain.variance, share[:, :, None]),
-        residuals=plain.residuals,
+        values=_blend(plain.values, values, share[:, :, None]),
+        base=_blend(plain.base, base, share),
+        variance=_blend(plain.variance, variance, share[:, :, None]),
+        residuals=plain.residuals,  # fidelity says how well a line fits the game, whichever estimator found the line
     )
-    return Refined(fit, share, copy.process.sound, copy.link.saturated)
+    return Refined(fit, share, surrogate.factorised, surrogate.saturated)
 
 
-def _ratio(top: Tensor, bottom: Tensor) -> Tensor:
-    return top.sum(2) / bottom.sum(2).clamp_min(1e-300)
+class Surrogate:
+    """G games as learnt from their first N masks: a Gaussian process, a link, and a calibration of the result.
+
+    Attributes:
+        factorised: `[G]` bool, as in `GaussianProcess`.
+        saturated: `[G, T]` bool, as in `Link`.
+    """
+
+    def __init__(self, batch: Sequence[EvaluatedSample], design: Design, outputs: Tensor) -> None:
+        rows = slice(_MOST_TRAINING_ROWS)
+        self._link = Link(batch, outputs[:, rows], design.real_rows[:, rows])
+        training = TrainingSet.of([evaluated.game for evaluated in batch], design, self._link.noise())
+        fit_targets, importance = self._link.fit_targets()
+        self._process = GaussianProcess(training, fit_targets, importance, self._link.columns())
+
+        held_out_terms = self._link.output_terms(self._process.held_out)  # [G, N, T, 4]
+        self._term_weights = _calibrate(held_out_terms, outputs[:, rows], design.weights[:, rows])
+        self._held_out = (held_out_terms * self._term_weights).sum(3)  # [G, N, T]
+
+        self.factorised = self._process.factorised
+        self.saturated = self._link.saturated
+
+    def __call__(self, masks: Tensor) -> Tensor:
+        """From any masks `[G, B, D]` to predicted outputs `[G, B, T]`, in blocks whose covariances fit the cache."""
+        n_inputs, n_training_rows, n_targets = self._held_out.shape
+        n_masks = masks.shape[1]
+        block_rows = max(_LEAST_BLOCK_ROWS, _BLOCK_ELEMENTS[masks.device.type] // (n_inputs * n_training_rows))
+        chunk_rows = _BLOCKS_PER_CHUNK * block_rows
+
+        outputs = self._held_out.new_empty((n_inputs, n_masks, n_targets))
+        for start in range(0, n_masks, chunk_rows):
+            chunk = slice(start, start + chunk_rows)
+            blocks = masks[:, chunk].split(block_rows, 1)
+            predicted = torch.cat([self._process.predict(block) for block in blocks], 1)
+            outputs[:, chunk] = (self._link.output_terms(predicted) * self._term_weights).sum(3)
+        return outputs
+
+    def residuals(self, masks: Tensor, outputs: Tensor) -> tuple[Tensor, Tensor]:
+        """The true outputs `[G, M, T]` less the surrogate's, on all the evaluated masks: in sample, and held out.
+
+        The surrogate fits its training rows too well for their residuals to show its error elsewhere. A held-out
+        residual does show it, as it is from the process without that row's pair. Later rows are held out already.
+        """
+        n_training_rows = self._held_out.shape[1]
+        in_sample = outputs - self(masks)
+        held_out = torch.cat([outputs[:, :n_training_rows] - self._held_out, in_sample[:, n_training_rows:]], 1)
+        # The surrogate is attributed with the true ends in place of its own, so there it has no error.
+        in_sample[:, :2] = 0
+        held_out[:, :2] = 0
+        return in_sample, held_out
+
+
+def _calibrate(terms: Tensor, outputs: Tensor, weights: Tensor) -> Tensor:
+    """How much to take of each of the link's held-out terms `[G, N, T, 4]`, as `[G, 1, T, 4]`.
+
+    The first term is taken whole. What it misses of `outputs` `[G, N, T]` is fitted to the other three, by a ridge
+    regression under the masks' own `weights` `[G, N]`.
+    """
+    sampled = slice(2, None)  # the ends are known, and are never predicted
+    root_weights = weights[:, sampled, None, None].sqrt()
+    corrections = (terms[:, sampled, :, 1:] * root_weights).transpose(1, 2)  # [G, T, N - 2, 3]
+    errors = outputs - terms[..., 0]
+    errors = (errors[:, sampled, :, None] * root_weights).transpose(1, 2)  # [G, T, N - 2, 1]
+
+    n_weighted_rows = (root_weights > 0).sum(1)
+    ridge = _CALIBRATION_RIDGE * errors.square().sum(2) / n_weighted_rows + TINY
+    gram = corrections.mT @ corrections
+    gram.diagonal(dim1=2, dim2=3).add_(ridge)
+    amounts = torch.linalg.solve_ex(gram, corrections.mT @ errors).result[..., 0]  # [G, T, 3]
+    return torch.cat([torch.ones_like(amounts[..., :1]), amounts], 2)[:, None]
+
+
+def _attribute_surrogate(
+    surrogate: Surrogate, distribution: MaskDistribution, batch: Sequence[EvaluatedSample], ends: Tensor
+) -> Fit:
+    """Plain regression on the surrogate's outputs, for a large new sample. `ends` `[G, 2, T]` are the true ones."""
+    samples = [
+        sample_for(distribution, evaluated.game.features, _n_free_masks(evaluated), _FREE_SEED) for evaluated in batch
+    ]
+    regression = Regression(Design.of(samples, distribution.constrained, ends.device))
+    outputs = surrogate(regression.design.masks)
+    outputs[:, :2] = ends  # so that SHAP's values keep their true sum
+    return regression.fit(outputs)
+
+
+def _n_free_masks(evaluated: EvaluatedSample) -> int:
+    """The masks on which one game's surrogate is attributed."""
+    game = evaluated.game
+    wanted = min(
+        _FREE_MASKS_PER_CALL * evaluated.n_masks,
+        MOST_FREE_MASKS,
+        _MOST_FREE_MASK_ELEMENTS // game.n_features,
+        _MOST_FREE_OUTPUTS // game.n_targets,
+    )
+    n_steps = max(1, round(wanted / _FREE_MASKS_STEP))
+    return max(n_steps * _FREE_MASKS_STEP, _LEAST_FREE_MASKS_PER_FEATURE * game.n_features)
+
+
+def _trust(design: Design, residual_fit: Fit) -> Tensor:
+    """How much of the held-out residuals' attribution to add, from 0 to 1, `[G, T]`.
+
+    Adding all of it removes the surrogate's bias, but brings in the noise of a plain regression. With few masks that
+    noise is the greater harm. Trust tends to 1 as the masks grow, so the result converges to the true values.
+    """
+    n_masks, n_features = _counts(design)
+    # By the budget: M / (M + 50·D). Past the training rows the surrogate stops improving, so doubt falls faster.
+    half_trust_masks = _MASKS_PER_FEATURE_FOR_HALF_TRUST * n_features
+    doubt = half_trust_masks / (n_masks + half_trust_masks) * (_MOST_TRAINING_ROWS / n_masks).clamp_max(1)
+    by_budget = 1 - doubt
+    # By the evidence, as in James-Stein shrinkage: a correction that stands out of its own noise is a real bias.
+    noise_to_signal = _ratio_of_sums(residual_fit.variance, residual_fit.values.square())
+    by_evidence = 1 - _SIGNAL_TO_NOISE_FOR_TRUST * noise_to_signal
+    return torch.maximum(by_budget, by_evidence)
+
+
+def _variance(
+    design: Design, values: Tensor, trust: Tensor, residual_variance: Tensor, surrogate_variance: Tensor
+) -> Tensor:
+    """The expected squared error of the corrected `values`. All but `trust` `[G, T]` are `[G, T, D]`.
+
+    At full trust it is the sum of the two regressions' sandwich variances: on the residuals, and on the free masks.
+    Less trust changes it in two ways. The values vary less, as they take in less of the residuals' noise. But they
+    are also left shrunk towards zero, each by a share of itself that grows with that noise.
+    """
+    n_masks, n_features = _counts(design)
+    freedom = (1 - 2 * n_features / n_masks).clamp_min(_LEAST_FREEDOM)
+    variance_factor = trust + (1 - trust) * _UNTRUSTED_VARIANCE * freedom  # [G, T]
+    sampling_variance = residual_variance * variance_factor[:, :, None]
+
+    noise_to_signal = _ratio_of_sums(sampling_variance, values.square()).clamp_max(1)
+    shrinkage = _SHRINKAGE_VARIANCE * (1 - trust) * noise_to_signal  # [G, T]
+    squared_bias = shrinkage[:, :, None] * values.square()
+    variance: Tensor = sampling_variance + surrogate_variance + squared_bias
+    return variance
+
+
+def _counts(design: Design) -> tuple[Tensor, Tensor]:
+    """Each input's own M and D, as `[G, 1]` float64."""
+    return design.real_rows.sum(1, keepdim=True).double(), design.real_features.sum(1, keepdim=True).double()
+
+
+def _ratio_of_sums(numerator: Tensor, denominator: Tensor) -> Tensor:
+    """Over the features: from two of `[G, T, D]` to `[G, T]`."""
+    return numerator.sum(2) / denominator.sum(2).clamp_min(TINY)
+
+
+def _blend(plain: Tensor, refined: Tensor, share: Tensor) -> Tensor:
+    """Interpolate. A failed surrogate may hold NaN, so a share of zero must not read it at all."""
+    return torch.where(share > 0, plain.lerp(refined, share), plain)
