@@ -7,7 +7,7 @@ from sklearn.tree import DecisionTreeClassifier, DecisionTreeRegressor
 
 import gpuxai
 from gpuxai import Anchors, ImageExplainer, TabularExplainer, TextExplainer, explain_game
-from gpuxai.methods.anchors import lower_bound
+from gpuxai.methods.anchor_search import lower_bound
 from tests import oracles
 from tests.models import loans, sentiment
 from tests.test_tables import curved, data

@@ -2,13 +2,14 @@
 
 import math
 
+import numpy as np
 import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from torch.testing import assert_close
 
-from gpuxai import explain_game
+from gpuxai import Lime, TabularExplainer, explain_game
 from gpuxai.estimation.distributions import CoinDistribution, ShapleyDistribution
 from gpuxai.estimation.regression import Design, Regression, pad
 from gpuxai.estimation.sampling import draw
@@ -53,8 +54,8 @@ def test_padding_and_blocks_change_nothing(distribution, monkeypatch):
     together = Regression(Design.of(samples, distribution.constrained, CPU)).fit(pad(outputs))
     for index, fit in enumerate(alone):
         for name in ("values", "base", "variance", "residuals"):
-            own = getattr(fit, name)[0]
-            assert_close(getattr(together, name)[index][tuple(map(slice, own.shape))], own)
+            expected = getattr(fit, name)[0]
+            assert_close(getattr(together, name)[index][tuple(map(slice, expected.shape))], expected)
 
 
 def test_residuals_and_fidelity_are_those_of_refitting_without_each_pair():
@@ -78,3 +79,19 @@ def test_enumerated_fidelity_is_the_exact_weighted_r_squared():
     total = weights @ (outputs - weights @ outputs / weights.sum()) ** 2
     expected = 1 - weights @ (outputs - masks.double() @ slopes - intercept) ** 2 / total
     assert_close(explain_game(game, 6, "lime").fidelity[0], expected)
+
+
+def test_rows_whose_rounds_add_equally_many_masks_each_get_their_own():
+    def model(rows):
+        return np.tanh(rows[:, :7] * rows[:, 7:]).prod(1) + np.sin(rows.sum(1))
+
+    rng = np.random.default_rng(0)
+    explainer, rows = TabularExplainer(model, rng.normal(size=(2, 14)), batch_size=100_000), rng.normal(size=(64, 14))
+    options = {"budget": 2000, "tolerance": 0.2}
+    for row, together in zip(rows, explainer.explain_many(rows, **options), strict=True):
+        assert_close(together.values, explainer.explain(row, **options).values)
+
+
+def test_a_method_class_in_place_of_an_instance_is_refused():
+    with pytest.raises(TypeError, match=r"Pass Lime\(\)"):
+        explain_game(oracles.table_game(3, 0), 3, Lime)

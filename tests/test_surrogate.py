@@ -7,8 +7,7 @@ from torch.testing import assert_close
 
 from benchmarks.accuracy.hostile import GAMES, error_over_plain
 from gpuxai import ImageExplainer, Lime, Shap, explain_game
-from gpuxai.estimation import gaussian_process as process
-from gpuxai.estimation import surrogate
+from gpuxai.estimation import covariance, gaussian_process, surrogate
 from tests import oracles
 from tests.oracles import Recorder, classifier_game, relative_squared_error
 
@@ -78,7 +77,7 @@ def test_degenerate_games_get_the_plain_estimate(game, reason):
 
 
 def test_a_failed_factorisation_gives_the_plain_estimate(monkeypatch):
-    monkeypatch.setattr(process, "_LEAST_NOISE", -5.0)
+    monkeypatch.setattr(covariance, "_LEAST_NOISE", -5.0)
     result, plain = (explain_game(classifier_game(20), 20, Shap(estimator=e), 100) for e in ("surrogate", "regression"))
     assert result.record.fallback == "the factorisation failed"
     assert_close((result.values, result.stderr, result.base), (plain.values, plain.stderr, plain.base))
@@ -86,18 +85,24 @@ def test_a_failed_factorisation_gives_the_plain_estimate(monkeypatch):
 
 @torch.no_grad()
 def test_held_out_values_are_those_of_refitting_without_each_pair(monkeypatch):
-    monkeypatch.setattr(process, "_learn", lambda data, guides, hint: torch.zeros(1, len(process._START) + 6).double())
-    monkeypatch.setattr(process, "_hint", lambda data, guides: torch.zeros(1, 6).double())
+    hyperparameters = torch.zeros(1, len(covariance.INITIAL_LOG_SCALES) + 6).double()
+    monkeypatch.setattr(gaussian_process, "_learn_hyperparameters", lambda *arguments: hyperparameters)
+    monkeypatch.setattr(gaussian_process, "_guess_relevance", lambda *arguments: torch.zeros(1, 6).double())
     masks, columns = torch.rand(1, 20, 6) < 0.5, torch.randn(1, 20, 1).double()
     columns[0, 4:6] -= columns[0, 4:6].mean()
     columns[0, 0] -= columns.sum()  # so that the mean is zero with the pair and without
 
     def fitted(rows):
         flags = torch.ones(1, 6, dtype=torch.bool)
-        data = process.Data(
-            masks, rows[None], flags, torch.tensor([[[0, 1]]]), flags[:, :1], torch.ones(1, 20).double()
+        training = covariance.TrainingSet(
+            masks=masks,
+            real_rows=rows[None],
+            real_features=flags,
+            neighbour_pairs=torch.tensor([[[0, 1]]]),
+            real_pairs=flags[:, :1],
+            noise=torch.ones(1, 20).double(),
         )
-        return process.Process(data, columns, torch.ones(1, 1).double(), columns)
+        return gaussian_process.GaussianProcess(training, columns, torch.ones(1, 1).double(), columns)
 
     without = fitted(torch.arange(20) // 2 != 2).predict(masks[:, 4:6])
     assert_close(fitted(torch.ones(20, dtype=torch.bool)).held_out[:, 4:6], without)
@@ -105,7 +110,7 @@ def test_held_out_values_are_those_of_refitting_without_each_pair(monkeypatch):
 
 @pytest.mark.parametrize("output", ["probability", "raw"])
 def test_images_use_it_by_default_for_several_targets(image, output, monkeypatch):
-    monkeypatch.setattr("gpuxai.engine.core.CHEAP", 0)
+    monkeypatch.setattr("gpuxai.engine.cost.CHEAP", 0)
     net = oracles.conv_net(classes=30).eval()
     net[-1].weight.data *= 15
     model = net if output == "probability" else lambda batch: net(batch).softmax(1)
@@ -176,7 +181,7 @@ def test_running_out_of_memory_in_the_fit_keeps_the_calls(monkeypatch):
     def cramped(matrix, columns):
         raise torch.OutOfMemoryError
 
-    monkeypatch.setattr(process, "_invert", cramped)
+    monkeypatch.setattr(gaussian_process, "_solve", cramped)
     result = explain_game(classifier_game(20), 20, Shap(estimator="surrogate"), 100)
     assert result.record.fallback == "memory ran out"
     assert torch.equal(result.values, explain_game(classifier_game(20), 20, budget=100).values)

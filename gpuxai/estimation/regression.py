@@ -17,6 +17,7 @@ Nothing here waits for the device. Masks are converted in blocks, so memory beyo
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from typing import cast
 
 import torch
 from torch import Tensor
@@ -215,8 +216,8 @@ class Regression:
     def _slopes(self, responses: Tensor) -> Tensor:
         """`[G, T, D]`."""
         weighted = responses * self._weights
-        moments = sum(weighted[:, rows].mT @ x for rows, x in self._design_blocks())  # Σ w·y·x
-        slopes: Tensor = moments @ self._inverse_gram
+        moments = cast(Tensor, sum(weighted[:, rows].mT @ x for rows, x in self._design_blocks()))  # Σ w·y·x
+        slopes = moments @ self._inverse_gram
         if self.design.constrained:  # they sum to zero but for rounding, which this removes
             slopes = slopes - slopes.sum(2, keepdim=True) / self._n_features * self._real_features
         return slopes

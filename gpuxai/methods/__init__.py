@@ -1,4 +1,4 @@
-"""Methods choose masks and reduce outputs. Only gradient methods see an input or a model."""
+"""The built-in methods. Each chooses masks and reduces their outputs; only gradient and tree methods see a model."""
 
 from gpuxai.core.method import Method
 from gpuxai.methods.anchors import Anchors
@@ -29,16 +29,17 @@ __all__ = [
     "resolve",
 ]
 
-_KINDS = (Shap, Lime, Banzhaf, Partition, Occlusion, Rise, IntegratedGradients, GradCam, Lrp, Tree, Anchors)
-METHODS: dict[str, Method] = {kind.name: kind() for kind in _KINDS}
+_CLASSES = (Shap, Lime, Banzhaf, Partition, Occlusion, Rise, IntegratedGradients, GradCam, Lrp, Tree, Anchors)
+METHODS: dict[str, Method] = {method_class.name: method_class() for method_class in _CLASSES}
 
 
 def resolve(method: str | Method) -> Method:
+    """The method that a user's `method` argument stands for. A name gives that method with its default options."""
+    if isinstance(method, Method):
+        return method
     if isinstance(method, str) and method.lower() in METHODS:
         return METHODS[method.lower()]
     if isinstance(method, type) and issubclass(method, Method):
-        raise TypeError(f"method must be an instance, not the class itself. Write {method.__name__}(), with brackets.")
-    if not isinstance(method, Method):
-        names = ", ".join(map(repr, METHODS))
-        raise ValueError(f"method must be one of {names}, or options such as gpuxai.Lime(top_k=5), not {method!r}.")
-    return method
+        raise TypeError(f"method must be an instance, not the class {method.__name__}. Pass {method.__name__}().")
+    names = ", ".join(map(repr, METHODS))
+    raise ValueError(f"method must be one of {names}, or options such as gpuxai.Lime(top_k=5), not {method!r}.")

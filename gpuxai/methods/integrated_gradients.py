@@ -23,11 +23,13 @@ class IntegratedGradients(GradientMethod):
     def pixel_values(self, context: GradientContext, budget: int) -> Tensor:
         from captum.attr import IntegratedGradients
 
-        method = IntegratedGradients(lambda batch: context.outputs(context.scores(batch)))
-        options = {"n_steps": budget, "internal_batch_size": context.batch_size}
-
-        def attribute(row: int) -> Tensor:
-            paths = (method.attribute(context.image, fill[None], row, **options) for fill in context.baselines)
-            return context.per_pixel(sum(paths, torch.zeros_like(context.image)) / len(context.baselines))
-
-        return torch.cat([attribute(row) for row in range(len(context.targets))])
+        integrator = IntegratedGradients(lambda batch: context.outputs(context.scores(batch)))
+        maps = []
+        for target in range(len(context.targets)):  # `outputs` has only the targets' columns
+            total = torch.zeros_like(context.image)
+            for baseline in context.baselines:
+                total = total + integrator.attribute(
+                    context.image, baseline[None], target, n_steps=budget, internal_batch_size=context.batch_size
+                )
+            maps.append(context.per_pixel(total / len(context.baselines)))
+        return torch.cat(maps)

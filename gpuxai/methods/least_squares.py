@@ -4,12 +4,14 @@ from dataclasses import dataclass
 
 from gpuxai.core.checks import one_of
 from gpuxai.core.features import Bins, Features
-from gpuxai.core.method import BatchedMethod, Budgets
+from gpuxai.core.method import UNLIMITED, BatchedMethod, Budgets
 from gpuxai.estimation.estimators import ESTIMATORS
 
 
 @dataclass(frozen=True, kw_only=True)
 class LeastSquares(BatchedMethod):
+    """The base of SHAP, LIME and Banzhaf, which differ only in the weights that they pass to `estimate`."""
+
     estimator: str = "auto"
 
     stops_early = True
@@ -19,6 +21,8 @@ class LeastSquares(BatchedMethod):
         one_of("estimator", self.estimator, ESTIMATORS)
 
     def budgets(self, features: Features) -> Budgets:
-        n = features.count
-        most = 1 << (62 if isinstance(features.neighbourhood, Bins) else n)  # with bins, one mask has many outputs
-        return Budgets(least=min(most, 2 * n + 2), default=features.default_budget, most=most)
+        most = 1 << features.count
+        if isinstance(features.neighbourhood, Bins):  # values are drawn anew, so one mask has many outputs
+            most = UNLIMITED
+        least = 2 * features.count + 2  # a pair of masks for each slope, and the two ends
+        return Budgets(least=min(least, most), default=features.default_budget, most=most)

@@ -1,5 +1,6 @@
 """LIME: a weighted linear model around the input."""
 
+import functools
 from dataclasses import dataclass, replace
 
 from torch import Tensor
@@ -17,6 +18,12 @@ from gpuxai.estimation.rounds import estimate, estimate_with_samples
 from gpuxai.methods.least_squares import LeastSquares
 
 _SELECTIONS = {"forward": selection.forward, "highest_weights": selection.highest_weights}
+_MOST_FORWARD = 6  # features that "auto" chooses by forward selection, as in lime
+_KERNEL_WIDTH = 0.25  # lime's, for images and text
+_LEAST_KERNEL_WIDTH = 0.03  # below it only the whole input has any weight, and no line is defined
+_MOST_TREE_DEPTH = 6
+_MOST_INTERACTIONS = 100
+_LONG_TEXT = 16  # features, from which a text has a greater least budget
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -42,12 +49,13 @@ class Lime(LeastSquares):
     name = "lime"
 
     def __post_init__(self) -> None:
-        if self.kernel_width is not None:  # below 0.03 only the whole input has any weight, and no line is defined
-            object.__setattr__(self, "kernel_width", number_above("kernel_width", self.kernel_width, 0.03))
+        if self.kernel_width is not None:
+            kernel_width = number_above("kernel_width", self.kernel_width, _LEAST_KERNEL_WIDTH)
+            object.__setattr__(self, "kernel_width", kernel_width)
         if self.top_k is not None:
             object.__setattr__(self, "top_k", whole_number("top_k", self.top_k, 1))
-        object.__setattr__(self, "tree_depth", whole_number("tree_depth", self.tree_depth, 0, 6))
-        object.__setattr__(self, "interactions", whole_number("interactions", self.interactions, 0, 100))
+        object.__setattr__(self, "tree_depth", whole_number("tree_depth", self.tree_depth, 0, _MOST_TREE_DEPTH))
+        object.__setattr__(self, "interactions", whole_number("interactions", self.interactions, 0, _MOST_INTERACTIONS))
         one_of("selection", self.selection, ("auto", *_SELECTIONS))
         super().__post_init__()
 
@@ -55,38 +63,52 @@ class Lime(LeastSquares):
         return Needs(table_fill="bins")
 
     def budgets(self, features: Features) -> Budgets:
-        budgets, n_features = super().budgets(features), features.count
-        if not isinstance(features.neighbourhood, UniformSizes) or n_features < 16:
-            return budgets
-        # Half of a text's masks have almost no weight. Near 2D the rest barely fix the line, or its error bars.
-        return budgets._replace(least=5 * n_features // 2)
-
-    def _law(self, features: Features) -> AnyDistribution:
-        if isinstance(features.neighbourhood, Bins):
-            return BinDistribution(self.kernel_width)
-        return (UniformSizeDistribution if isinstance(features.neighbourhood, UniformSizes) else CoinDistribution)(
-            self.kernel_width or 0.25
-        )
+        budgets = super().budgets(features)
+        if isinstance(features.neighbourhood, UniformSizes) and features.count >= _LONG_TEXT:
+            # Half of a text's masks have almost no weight. Of 2D masks, the rest barely fix the line or its error bars.
+            return budgets._replace(least=5 * features.count // 2)
+        return budgets
 
     def attribute_many(self, evaluator: Evaluator, options: SamplingOptions) -> list[Attribution]:
-        select = None if self.top_k is None else self._select
-        distribution = self._law(evaluator.games[0].features)
+        distribution = self._distribution(evaluator.games[0].features)
+        select = None
+        if self.top_k is not None:
+            select = functools.partial(self._select, self.top_k)
         if not self.tree_depth and not self.interactions:
             return estimate(distribution, self.estimator, evaluator, options, select)
         estimates = estimate_with_samples(distribution, self.estimator, evaluator, options, select)
-        return [self._extend(evaluated, attribution) for attribution, evaluated in estimates]
+        return [self._with_nonlinear_fits(attribution, evaluated) for attribution, evaluated in estimates]
 
-    def _extend(self, played: EvaluatedSample, found: Attribution) -> Attribution:
-        sample, targets = played.sample, played.outputs.T
-        if self.tree_depth:
-            found = replace(found, trees=tuple(local_tree(sample, own, self.tree_depth) for own in targets))
-        if self.interactions:
-            found = replace(found, interactions=tuple(interactions(sample, own, self.interactions) for own in targets))
-        return found
+    def _distribution(self, features: Features) -> AnyDistribution:
+        """lime weighs masks in one way for tables, in another for text, and in a third for images."""
+        if isinstance(features.neighbourhood, Bins):
+            return BinDistribution(self.kernel_width)
+        kernel_width = self.kernel_width or _KERNEL_WIDTH
+        if isinstance(features.neighbourhood, UniformSizes):
+            return UniformSizeDistribution(kernel_width)
+        return CoinDistribution(kernel_width)
 
-    def _select(self, features: Features, values: Tensor, variance: Tensor) -> tuple[Tensor, Tensor]:
-        if self.top_k is None or self.top_k >= values.shape[1]:
+    def _select(self, k: int, features: Features, values: Tensor, variance: Tensor) -> tuple[Tensor, Tensor]:
+        """From the values and variance `[T, D]` of the fit on all features to those of the fit on `k` of them."""
+        if k >= features.count:
             return values, variance
-        choose = _SELECTIONS.get(self.selection, selection.forward if self.top_k <= 6 else selection.highest_weights)
-        gram = selection.exact_gram(self._law(features), features).to(values.device)
-        return selection.refit(gram, values, variance, choose(gram, values, self.top_k))
+        if self.selection != "auto":
+            choose = _SELECTIONS[self.selection]
+        elif k <= _MOST_FORWARD:
+            choose = selection.forward
+        else:
+            choose = selection.highest_weights
+        gram = selection.exact_gram(self._distribution(features), features).to(values.device)
+        return selection.refit(gram, values, variance, choose(gram, values, k))
+
+    def _with_nonlinear_fits(self, attribution: Attribution, evaluated: EvaluatedSample) -> Attribution:
+        """Add the tree and the interactions that were asked for, for each target."""
+        sample = evaluated.sample
+        by_target = evaluated.outputs.T  # [T, M]
+        if self.tree_depth:
+            trees = tuple(local_tree(sample, outputs, self.tree_depth) for outputs in by_target)
+            attribution = replace(attribution, trees=trees)
+        if self.interactions:
+            pairs = tuple(interactions(sample, outputs, self.interactions) for outputs in by_target)
+            attribution = replace(attribution, interactions=pairs)
+        return attribution

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from gpuxai.core.attribution import Attribution
 from gpuxai.core.checks import whole_number
-from gpuxai.core.evaluator import Evaluator
+from gpuxai.core.evaluator import Evaluator, Game
 from gpuxai.core.features import Features
 from gpuxai.core.method import BatchedMethod, Budgets, Needs, SamplingOptions
 
@@ -33,45 +33,49 @@ class Occlusion(BatchedMethod):
         object.__setattr__(self, "cells", whole_number("cells", self.cells, 1))
         object.__setattr__(self, "window", whole_number("window", self.window, 1))
 
-    def _axes(self, features: Features) -> list[tuple[int, int]]:
-        """Each axis's length and window."""
-        return (
-            [(n, min(self.window, n)) for n in features.geometry.grid]
-            if features.geometry.grid
-            else [(features.count, 1)]
-        )
-
     def requirements(self) -> Needs:
         return Needs(grid_cells=self.cells)
 
     def budgets(self, features: Features) -> Budgets:
-        count = 3 + math.prod(length - window + 1 for length, window in self._axes(features))
-        return Budgets(count, count, count)
-
-    def _windows(self, features: Features) -> Tensor:
-        """`[W, D]`, true where hidden."""
-        hidden = torch.ones(1, 1, dtype=torch.bool)
-        for length, window in self._axes(features):
-            offsets = torch.arange(length) - torch.arange(length - window + 1)[:, None]
-            hidden = torch.kron(hidden, (offsets >= 0) & (offsets < window))
-        return hidden
+        n_windows = math.prod(length - window + 1 for length, window in self._axes(features))
+        n_masks = n_windows + 3  # the two ends, and the whole input once more
+        return Budgets(least=n_masks, default=n_masks, most=n_masks)
 
     def attribute_many(self, evaluator: Evaluator, options: SamplingOptions) -> list[Attribution]:
         windows = [self._windows(game.features) for game in evaluator.games]
-        # The whole input runs again beside them, so that the shift that fast arithmetic gives every output cancels.
-        played = evaluator.values({i: torch.cat([torch.ones_like(w[:1]), ~w]) for i, w in enumerate(windows)})
-        results = []
-        for index, (game, hidden) in enumerate(zip(evaluator.games, windows, strict=True)):
-            falls = played[index][:1] - played[index][1:]
-            cover = hidden.sum(0)
-            results.append(
-                Attribution(
-                    values=(falls.T @ hidden.to(falls)).cpu() / cover,
-                    stderr=game.precision_error * game.spread.cpu()[:, None] * (1 + 1 / cover).sqrt(),
-                    base=game.ends[1].cpu(),
-                    constant=(~falls.any(0) & (game.ends[0] == game.ends[1])).cpu(),
-                    estimator="exact",
-                    stop="enumerated",
-                )
-            )
-        return results
+        # 16-bit arithmetic shifts every output alike. The whole input runs again beside the windows, so that cancels.
+        masks = {index: torch.cat([torch.ones_like(hidden[:1]), ~hidden]) for index, hidden in enumerate(windows)}
+        outputs = evaluator.values(masks)
+        return [_attribution(game, windows[index], outputs[index]) for index, game in enumerate(evaluator.games)]
+
+    def _axes(self, features: Features) -> list[tuple[int, int]]:
+        """The length of each axis, and the window's along it."""
+        grid = features.geometry.grid
+        if not grid:
+            return [(features.count, 1)]
+        return [(length, min(self.window, length)) for length in grid]
+
+    def _windows(self, features: Features) -> Tensor:
+        """Every position of the window, `[W, D]`, true where hidden: the Kronecker product of those on each axis."""
+        hidden = torch.ones(1, 1, dtype=torch.bool)
+        for length, window in self._axes(features):
+            starts = torch.arange(length - window + 1)
+            offsets = torch.arange(length) - starts[:, None]
+            hidden = torch.kron(hidden, (offsets >= 0) & (offsets < window))
+        return hidden
+
+
+def _attribution(game: Game, windows: Tensor, outputs: Tensor) -> Attribution:
+    """From the windows `[W, D]`, and the outputs `[1 + W, T]` of the whole input and then with each window hidden."""
+    falls = outputs[:1] - outputs[1:]  # [W, T]
+    n_covering = windows.sum(0)  # [D]
+    # The only error is rounding: that of the whole input's output, and of the mean of the windows' outputs.
+    output_error = game.precision_error * game.spread.cpu()[:, None]  # [T, 1]
+    return Attribution(
+        values=(falls.T @ windows.to(falls)).cpu() / n_covering,
+        stderr=output_error * (1 + 1 / n_covering).sqrt(),
+        base=game.ends[1].cpu(),
+        constant=(~falls.any(0) & (game.ends[0] == game.ends[1])).cpu(),
+        estimator="exact",
+        stop="enumerated",
+    )

@@ -1,4 +1,4 @@
-"""RISE: the mean output over the random masks that keep each place."""
+"""RISE: the mean output over the random masks that keep each cell."""
 
 from dataclasses import dataclass
 
@@ -10,7 +10,7 @@ from gpuxai.core.attribution import Attribution
 from gpuxai.core.checks import number_above, whole_number
 from gpuxai.core.evaluator import Evaluator, Game
 from gpuxai.core.features import Features
-from gpuxai.core.method import BatchedMethod, Budgets, Needs, SamplingOptions
+from gpuxai.core.method import UNLIMITED, BatchedMethod, Budgets, Needs, SamplingOptions
 
 _BLOCK_ROWS = 4096
 
@@ -45,45 +45,68 @@ class Rise(BatchedMethod):
         return Needs(grid_cells=self.cells)
 
     def budgets(self, features: Features) -> Budgets:
-        return Budgets(least=32, default=2000, most=1 << 62)
-
-    def _masks(self, features: Features, count: int, seed: int) -> Tensor:
-        rng, grid = np.random.default_rng(seed), features.geometry.grid or (features.count,)
-        block = max(1, round(max(grid) / self.blocks)) if features.geometry.grid else 1
-        masks = rng.random((count, *(length // block + 2 for length in grid)), np.float32) < self.keep
-        for axis, length in enumerate(grid, 1):
-            blocks = (np.arange(length) + rng.integers(block, size=(count, 1))) // block
-            others = tuple(other for other in range(1, masks.ndim) if other != axis)
-            masks = np.take_along_axis(masks, np.expand_dims(blocks, others), axis)
-        return torch.from_numpy(masks.reshape(count, -1))
+        return Budgets(least=32, default=2000, most=UNLIMITED)
 
     def attribute_many(self, evaluator: Evaluator, options: SamplingOptions) -> list[Attribution]:
-        games = evaluator.games
-        masks = [
-            self._masks(g.features, budget - 2, options.seed) for g, budget in zip(games, options.budgets, strict=True)
-        ]
-        played = evaluator.values(dict(enumerate(masks)))
-        return [_reduce(game, masks[index], played[index]) for index, game in enumerate(games)]
+        masks = {}
+        for index, (game, budget) in enumerate(zip(evaluator.games, options.budgets, strict=True)):
+            masks[index] = self._draw_masks(game.features, budget - 2, options.seed)  # the ends count in the budget
+        outputs = evaluator.values(masks)
+        return [_attribution(game, masks[index], outputs[index]) for index, game in enumerate(evaluator.games)]
+
+    def _draw_masks(self, features: Features, n_masks: int, seed: int) -> Tensor:
+        """`[n_masks, D]`."""
+        rng = np.random.default_rng(seed)
+        grid = features.geometry.grid
+        if grid:
+            block_side = max(1, round(max(grid) / self.blocks))  # in cells
+        else:
+            grid = (features.count,)
+            block_side = 1
+
+        # Toss a coin for each block. Two spare blocks along each axis cover the remainder and the shift.
+        n_blocks = [length // block_side + 2 for length in grid]
+        masks = rng.random((n_masks, *n_blocks), np.float32) < self.keep
+        # Enlarge blocks to cells, one axis at a time, shifting each mask by up to a block.
+        for axis, length in enumerate(grid, 1):
+            shifts = rng.integers(block_side, size=(n_masks, 1))
+            block_of_cell = (np.arange(length) + shifts) // block_side  # [n_masks, length]
+            other_axes = tuple(other for other in range(1, masks.ndim) if other != axis)
+            masks = np.take_along_axis(masks, np.expand_dims(block_of_cell, other_axes), axis)
+        return torch.from_numpy(masks.reshape(n_masks, -1))
 
 
-def _reduce(game: Game, masks: Tensor, outputs: Tensor) -> Attribution:
-    """Dividing by how often a cell was in fact kept, not by its chance, removes most of RISE's noise."""
-    shifted = outputs - outputs[:1]
+def _attribution(game: Game, masks: Tensor, outputs: Tensor) -> Attribution:
+    """From masks `[M, D]` and their outputs `[M, T]`."""
+    n_masks = len(masks)
+    shifted = outputs - outputs[:1]  # first, so that a constant game gives exact zeros
     centred = shifted - shifted.mean(0)
-    moments = torch.cat([centred, centred.square()], 1)
-    sums = sum(m.T @ z.to(m) for m, z in zip(moments.split(_BLOCK_ROWS), masks.split(_BLOCK_ROWS), strict=True))
-    first, second = torch.as_tensor(sums).cpu().chunk(2)
-    kept, total = masks.sum(0).double().clamp_min(1), centred.square().sum(0).cpu()[:, None]
-    hidden = (len(masks) - kept).clamp_min(1)
-    # The value is (1 - share kept) times the gap between the means when kept and when hidden.
-    within = (second - first**2 / kept) / kept**2 + (total - second - first**2 / hidden) / hidden**2
-    values = first / kept
-    variance = within.clamp_min(0) * (hidden / len(masks)) ** 2 + values**2 * kept / (hidden * len(masks))
+    n_kept = masks.sum(0).double().clamp_min(1)  # [D]
+    n_hidden = (n_masks - n_kept).clamp_min(1)
+    kept_sum, kept_squares = _sums_where_kept(masks, torch.cat([centred, centred.square()], 1)).chunk(2)  # [T, D]
+    # Dividing by how often a cell was in fact kept, and not by its chance, removes most of RISE's noise.
+    values = kept_sum / n_kept
+
+    # A value equals the share of masks that hide the cell, times the gap between the mean outputs with it kept and
+    # with it hidden. Both factors vary from sample to sample. As the outputs are centred, the hidden sum is -kept_sum.
+    hidden_squares = centred.square().sum(0).cpu()[:, None] - kept_squares
+    kept_mean_variance = (kept_squares - kept_sum**2 / n_kept) / n_kept**2
+    hidden_mean_variance = (hidden_squares - kept_sum**2 / n_hidden) / n_hidden**2
+    from_gap = (kept_mean_variance + hidden_mean_variance).clamp_min(0) * (n_hidden / n_masks) ** 2
+    from_share = values**2 * n_kept / (n_hidden * n_masks)
     return Attribution(
         values=values,
-        stderr=(variance + game.precision_variance(values)).sqrt(),
+        stderr=(from_gap + from_share + game.precision_variance(values)).sqrt(),
         base=outputs.mean(0).cpu(),
         constant=(~shifted.any(0) & (game.ends[0] == game.ends[1])).cpu(),
         estimator="sampling",
         stop="budget",
     )
+
+
+def _sums_where_kept(masks: Tensor, columns: Tensor) -> Tensor:
+    """The sum of each of the columns `[M, C]` over the masks that keep each feature: `[C, D]`, on the CPU."""
+    sums = columns.new_zeros((columns.shape[1], masks.shape[1]))
+    for block, block_masks in zip(columns.split(_BLOCK_ROWS), masks.split(_BLOCK_ROWS), strict=True):
+        sums += block.T @ block_masks.to(block)
+    return sums.cpu()

@@ -5,11 +5,11 @@ from dataclasses import dataclass, replace
 
 from torch import Tensor
 
+from gpuxai.compat.budget import budget_within
 from gpuxai.core.attribution import Attribution
 from gpuxai.core.evaluator import Evaluator, OutputName, Outputs
 from gpuxai.core.features import Features
 from gpuxai.core.method import Budgets, SamplingOptions
-from gpuxai.compat.budget import budget_within
 from gpuxai.engine.top_logits import TopLogits
 from gpuxai.estimation.distributions import ShapleyDistribution
 from gpuxai.estimation.estimators import attribute_samples, wants_surrogate
