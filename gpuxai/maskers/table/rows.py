@@ -22,7 +22,7 @@ _CELLS_PER_GPU_BATCH = 1 << 24
 _CELLS_PER_MODULE_BATCH = 1 << 17
 _CELLS_PER_OTHER_BATCH = 1 << 20
 _LEAST_BATCH_SIZE = 256
-_LEAST_ROW_WIDTH = 32  # a narrower row counts as this wide, since a model's hidden layers are seldom as narrow
+_LEAST_ROW_WIDTH = 32  # a narrower row counts as this wide, which bounds the rows in a batch
 
 # By default every mask is run against every background row, if there are no more features and rows than these.
 _MOST_ENUMERATED_FEATURES = 12
