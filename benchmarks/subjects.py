@@ -1,7 +1,6 @@
 """The photos and models that are explained."""
 
 from collections.abc import Callable
-from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -61,11 +60,11 @@ def small_cnn() -> nn.Module:
 @torch.no_grad()
 def tuned(network: nn.Module, image: Tensor, precision: str) -> Network:
     """The stand-in that gpuxai itself runs at a recorded precision, taking any float batch, to hand to a peer."""
-    model, finder = adapt(network), FoldFinder.for_model(network)
-    with finder or nullcontext():
+    model = adapt(network)
+    with FoldFinder(network) as finder:
         network(image[None])
     tunings = candidate_tunings(model, image.device, tuple(image.shape), EngineOptions(precision=precision), False)
-    variant = make_variant(model, image.device, Replica(), next(iter(tunings), None), finder.folds() if finder else {})
+    variant = make_variant(model, image.device, Replica(), next(iter(tunings), None), finder.folds())
     layout = torch.channels_last if variant.format.channels_last else torch.contiguous_format
     return lambda batch: variant.function(batch.to(variant.format.dtype, memory_format=layout))
 

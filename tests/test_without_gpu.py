@@ -59,7 +59,8 @@ def test_masks_forward_passes_and_the_solve_stay_on_a_fake_gpu(law, output, imag
     """Fake tensors raise on any mixing of devices, and on any read of a value."""
     monkeypatch.setattr(render, "_triton_runs", lambda device: False)
     sample = draw(law, 16, 100, 0)
-    masker = ImageMasker(image, image[:, :1, :1], torch.arange(256).view(16, 16) // 16, 16, "first", image.device)
+    segments = torch.arange(256).view(16, 16) // 16
+    masker = ImageMasker(planes=image, fill=image[:, :1, :1], segments=segments, region_ids=range(16))
     assert masker._lines[1] == 1  # read on the host, before tensors turn fake
     with FakeTensorMode(allow_non_fake_inputs=True), torch.no_grad():
         with torch.device(CUDA):

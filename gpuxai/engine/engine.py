@@ -15,7 +15,8 @@ from gpuxai.engine.devices import check_device
 from gpuxai.engine.evaluator import ModelEvaluator
 from gpuxai.engine.options import EngineOptions
 from gpuxai.engine.precision import choose_tunings
-from gpuxai.engine.probe import Probe, Prober, Query
+from gpuxai.engine.probe import Probe, Query
+from gpuxai.engine.prober import Prober
 from gpuxai.engine.replica import Replica
 from gpuxai.engine.runners import FrozenRunners, Runners
 from gpuxai.engine.variants import TunedVariants, make_variant

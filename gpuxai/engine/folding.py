@@ -45,30 +45,31 @@ class FoldFinder(TorchFunctionMode):
     torch functions and not modules, so it knows a convolution by its weight and a batch norm by its running mean.
     """
 
-    def __init__(self, convs: dict[Tensor, nn.Conv2d], norms: dict[Tensor, nn.Module]) -> None:
+    def __init__(self, model: nn.Module) -> None:
         super().__init__()
-        self._conv_by_weight = convs
-        self._norm_by_mean = norms
+        self._conv_by_weight: dict[Tensor, nn.Conv2d] = {}
+        self._norm_by_mean: dict[Tensor, nn.Module] = {}
+        for layer in model.modules():
+            if not _has_hooks(layer):
+                self._add_candidate(layer)
         self._conv_by_result: Any = WeakIdKeyDictionary()  # weak, so that watching keeps no activation alive
         # In both of these, None stands for any operation other than a batch norm or a convolution.
         self._readers: defaultdict[nn.Conv2d, set[nn.Module | None]] = defaultdict(set)
         self._sources: defaultdict[nn.Module, set[nn.Conv2d | None]] = defaultdict(set)
 
-    @staticmethod
-    def for_model(model: nn.Module) -> "FoldFinder | None":
-        """None if the model has nothing that could be folded."""
-        convs: dict[Tensor, nn.Conv2d] = {}
-        norms: dict[Tensor, nn.Module] = {}
-        for layer in model.modules():
-            if isinstance(layer, nn.Conv2d) and not _has_hooks(layer):
-                # Not layer.weight, which under a parametrisation is computed anew on each use.
-                weight = dict(layer.named_parameters(recurse=False)).get("weight")
-                if weight is not None:
-                    convs[weight] = layer
-            elif layers_after_norm(layer) is not None and not _has_hooks(layer):
-                if isinstance(layer.running_mean, Tensor):
-                    norms[layer.running_mean] = layer
-        return FoldFinder(convs, norms) if convs and norms else None
+    def _add_candidate(self, layer: nn.Module) -> None:
+        if isinstance(layer, nn.Conv2d):
+            # Not layer.weight, which under a parametrisation is computed anew on each use.
+            weight = dict(layer.named_parameters(recurse=False)).get("weight")
+            if weight is not None:
+                self._conv_by_weight[weight] = layer
+        elif layers_after_norm(layer) is not None and isinstance(layer.running_mean, Tensor):
+            self._norm_by_mean[layer.running_mean] = layer
+
+    @property
+    def has_candidates(self) -> bool:
+        """Whether watching could find anything."""
+        return bool(self._conv_by_weight and self._norm_by_mean)
 
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None

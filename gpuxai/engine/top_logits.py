@@ -13,7 +13,7 @@ _LEAST_PROBABILITY = 1e-20  # stands in for a probability of zero, which has no 
 
 @dataclass(frozen=True)
 class TopLogits:
-    """From scores `[B, C]` to the log-probabilities of the targets, their chief rivals, and all other classes as one."""
+    """From scores `[B, C]` to the log-probabilities of the targets, their chief rivals, and all others as one."""
 
     classes: Tensor  # the distinct targets, then the rivals
     from_probabilities: bool  # the scores are probabilities, and not logits
