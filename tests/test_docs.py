@@ -29,6 +29,10 @@ def test_code_runs_and_links_lead_somewhere(page, photo, tmp_path, monkeypatch):
     names |= {"names": ["tabby", "b", "c", "d"], "explanation": explainer.explain(photo)}
     for code in re.findall(r"```python\n(.*?)```", text, re.DOTALL):
         exec(code, names)
+    if page.name == "extending.md":
+        for name in ("bands", "falls", "gains"):
+            assert names[name].values[0].tolist() == pytest.approx([0, 0.8, 0], abs=1e-4)
+        assert names["gains"].record.options == {"keep": 0.8}
 
 
 def test_the_reference_has_every_public_name_with_arguments_that_exist():
