@@ -2,14 +2,17 @@
 
 import math
 
-import numpy as np
 import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from torch.testing import assert_close
 
-from gpuxai import Lime, TabularExplainer, explain_game
+from gpuxai import Lime, explain_game
+from gpuxai.core.evaluator import Evaluator, Game
+from gpuxai.core.features import Backgrounds, Features
+from gpuxai.core.method import SamplingOptions
+from gpuxai.estimation.background_groups import group_backgrounds
 from gpuxai.estimation.distributions import CoinDistribution, ShapleyDistribution
 from gpuxai.estimation.regression import Design, Regression, pad
 from gpuxai.estimation.sampling import draw
@@ -81,17 +84,23 @@ def test_enumerated_fidelity_is_the_exact_weighted_r_squared():
     assert_close(explain_game(game, 6, "lime").fidelity[0], expected)
 
 
-def test_rows_whose_rounds_add_equally_many_masks_each_get_their_own():
-    def model(rows):
-        return np.tanh(rows[:, :7] * rows[:, 7:]).prod(1) + np.sin(rows.sum(1))
+def test_grouped_games_that_ask_for_equally_many_masks_each_get_their_own():
+    """Rounds that start from different sizes can add the same number of masks."""
 
-    rng = np.random.default_rng(0)
-    explainer, rows = TabularExplainer(model, rng.normal(size=(2, 14)), batch_size=100_000), rng.normal(size=(64, 14))
-    options = {"budget": 2000, "tolerance": 0.2}
-    for row, together in zip(rows, explainer.explain_many(rows, **options), strict=True):
-        assert_close(together.values, explainer.explain(row, **options).values)
+    class CountsKept(Evaluator):
+        features = Features(count=8, default_budget=100, cheap=True, backgrounds=Backgrounds(3))
+        ends = torch.tensor([[8.0], [0.0]], dtype=torch.float64)
+        games = (Game(features=features, targets=(0,), ends=ends, spread=torch.ones(1)),) * 2
+
+        def evaluate(self, masks, *, outputs=("values",), backgrounds=None):
+            return {index: {"values": rows.double().sum(1, keepdim=True)} for index, rows in masks.items()}
+
+    grouped = group_backgrounds(CountsKept(), SamplingOptions([100, 100], tolerance=0.1, seed=0))
+    one_kept = torch.eye(8, dtype=torch.bool)
+    values = grouped.values({0: one_kept, 1: ~one_kept})
+    assert (values[0].tolist(), values[1].tolist()) == ([[1, 1, 1]] * 8, [[7, 7, 7]] * 8)
 
 
 def test_a_method_class_in_place_of_an_instance_is_refused():
-    with pytest.raises(TypeError, match=r"Pass Lime\(\)"):
+    with pytest.raises(ValueError, match=r"Pass Lime\(\)"):
         explain_game(oracles.table_game(3, 0), 3, Lime)

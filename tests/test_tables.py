@@ -81,9 +81,9 @@ def test_masks_of_their_own_beat_the_same_for_every_background(monkeypatch):
     def error():
         return sum((explainer.explain(row, budget=100, seed=seed).values - exact).square().sum() for seed in range(5))
 
-    folded = error()
+    grouped = error()
     monkeypatch.setattr("gpuxai.estimation.rounds.group_backgrounds", lambda evaluator, options: evaluator)
-    assert 3 * folded < error()
+    assert 3 * grouped < error()
 
 
 def test_a_large_background_is_streamed_and_a_linear_model_stays_exact():
@@ -95,7 +95,7 @@ def test_a_large_background_is_streamed_and_a_linear_model_stays_exact():
     assert result.n_evals == sum(sizes) < 200_000
 
 
-def test_backgrounds_share_folds_under_a_large_budget(monkeypatch):
+def test_backgrounds_share_groups_under_a_large_budget(monkeypatch):
     monkeypatch.setattr("gpuxai.estimation.background_groups._MOST_OUTPUTS", 1)
     explainer, row = TabularExplainer(curved, data(100, 9), weights=np.arange(100) + 1), data(1, 9, 1)[0]
     result = explainer.explain(row, budget=400, tolerance=1e-4)

@@ -40,6 +40,9 @@ def resolve(method: str | Method) -> Method:
     if isinstance(method, str) and method.lower() in METHODS:
         return METHODS[method.lower()]
     if isinstance(method, type) and issubclass(method, Method):
-        raise TypeError(f"method must be an instance, not the class {method.__name__}. Pass {method.__name__}().")
+        raise ValueError(
+            f"method must be one of the methods' names or an instance, not the class {method.__name__} itself. "
+            f"Pass {method.__name__}()."
+        )
     names = ", ".join(map(repr, METHODS))
     raise ValueError(f"method must be one of {names}, or options such as gpuxai.Lime(top_k=5), not {method!r}.")
