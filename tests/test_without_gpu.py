@@ -14,6 +14,8 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from gpuxai import ImageExplainer, Lime, Shap, TabularExplainer, TextExplainer
+from gpuxai.core.evaluator import Game
+from gpuxai.core.features import Features
 from gpuxai.core.masker import Format
 from gpuxai.core.model import ScoreKind
 from gpuxai.engine.batches import Batcher, Job, Runner
@@ -21,7 +23,8 @@ from gpuxai.engine.readout import Readout
 from gpuxai.engine.replica import Replica
 from gpuxai.engine.variants import Tuning, make_variant
 from gpuxai.estimation import surrogate
-from gpuxai.estimation.distributions import CoinLaw, ShapleyLaw
+from gpuxai.estimation.distributions import CoinDistribution, ShapleyDistribution
+from gpuxai.estimation.evaluated import EvaluatedSample
 from gpuxai.estimation.regression import Design, Regression
 from gpuxai.estimation.sampling import draw
 from gpuxai.maskers.image.paint import ImageMasker
@@ -53,22 +56,22 @@ def test_pytorch_takes_over_where_triton_cannot_launch(monkeypatch):
 
 
 @needs_cuda_build
-@pytest.mark.parametrize("law", [ShapleyLaw(), CoinLaw(0.25)])
+@pytest.mark.parametrize("distribution", [ShapleyDistribution(), CoinDistribution(0.25)])
 @pytest.mark.parametrize("output", ["probability", "log_odds"])
-def test_masks_forward_passes_and_the_solve_stay_on_a_fake_gpu(law, output, image, monkeypatch):
+def test_masks_forward_passes_and_the_solve_stay_on_a_fake_gpu(distribution, output, image, monkeypatch):
     """Fake tensors raise on any mixing of devices, and on any read of a value."""
     monkeypatch.setattr(render, "_triton_runs", lambda device: False)
-    sample = draw(law, 16, 100, 0)
+    sample = draw(distribution, 16, 100, 0)
     segments = torch.arange(256).view(16, 16) // 16
     masker = ImageMasker(planes=image, fill=image[:, :1, :1], segments=segments, region_ids=range(16))
-    assert masker._lines[1] == 1  # read on the host, before tensors turn fake
+    masker.render(sample.masks)  # reads the segments on the host, before tensors turn fake
     with FakeTensorMode(allow_non_fake_inputs=True), torch.no_grad():
         with torch.device(CUDA):
             net = conv_net().eval()
         variant = make_variant(adapt(net), CUDA, Replica(), Tuning(torch.float16, True), {net[0]: net[1]})
         job = Job(masker, sample.masks, {"values": Readout(output, ScoreKind.LOGITS, torch.tensor([0, 2]).to(CUDA))})
         outputs = torch.stack([named["values"] for named in Batcher(32).run(variant.runner(), [job, job])])
-        regression = Regression(Design.of([sample, sample], law.anchored, CUDA))
+        regression = Regression(Design.of([sample, sample], distribution.constrained, CUDA))
         fit = regression.fit(outputs)
         fidelity = regression.fidelity(outputs, fit.residuals)
     assert variant.function[0].weight.dtype == torch.float16
@@ -155,22 +158,21 @@ def test_the_surrogate_never_waits(image, method, monkeypatch):
 
 
 @needs_cuda_build
-@pytest.mark.parametrize("law", [ShapleyLaw(), CoinLaw(0.25)])
-def test_the_surrogate_stays_on_a_fake_gpu(law, monkeypatch):
+@pytest.mark.parametrize("distribution", [ShapleyDistribution(), CoinDistribution(0.25)])
+def test_the_surrogate_stays_on_a_fake_gpu(distribution, monkeypatch):
     # Autograd starts a thread for each GPU that it meets, which needs a real one.
     monkeypatch.setattr(torch.autograd, "grad", lambda output, trial, slope: (trial.detach() * slope.sum(),))
     monkeypatch.setattr(torch, "enable_grad", torch.no_grad)
-    sample, free = draw(law, 12, 100, 0), draw(law, 12, 400, 0)
+    sample, free = draw(distribution, 12, 100, 0), draw(distribution, 12, 400, 0)
     monkeypatch.setattr(surrogate, "sample_for", lambda *arguments: free)
     with FakeTensorMode(allow_non_fake_inputs=True), torch.no_grad():
         outputs, logits = (torch.empty(1, 100, n, dtype=torch.float64, device=CUDA) for n in (2, 5))
-        neighbours = torch.tensor([[0, 1], [1, 2]])
-        game = SimpleNamespace(
-            n_features=12, ends=outputs[0, :2], end_logits=logits[0, :2], logit_places=[0, 1], neighbours=neighbours
-        )
-        game.features = None
-        regression = Regression(Design.of([sample], law.anchored, CUDA))
-        fit = surrogate.refine(law, [game], [100], regression, regression.fit(outputs), outputs, logits).fit
+        geometry = SimpleNamespace(neighbour_pairs=torch.tensor([[0, 1], [1, 2]]))
+        features = Features(count=12, default_budget=100, geometry=geometry)
+        game = Game(features=features, targets=(0, 1), ends=outputs[0, :2], spread=outputs[0, 0])
+        batch = [EvaluatedSample(game, sample, outputs[0], logits[0])]
+        regression = Regression(Design.of([sample], distribution.constrained, CUDA))
+        fit = surrogate.refine(distribution, batch, regression, regression.fit(outputs), outputs).fit
     assert (fit.values.shape, fit.values.device) == ((1, 2, 12), CUDA)
 
 

@@ -11,14 +11,13 @@ from gpuxai.audit.heatmaps import per_pixel
 from gpuxai.audit.images import image_factory
 from gpuxai.core.checks import whole_number
 from gpuxai.core.explanation import Explanation
+from gpuxai.core.features import MAX_FEATURES
 from gpuxai.core.targets import Column
 from gpuxai.explainers.explainer import Explainer
 from gpuxai.maskers.image.paint import ImageMasker
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
-
-_MOST_STEPS = 10_000  # each step is a feature, and an explainer takes no more
 
 
 @dataclass(frozen=True, eq=False)
@@ -94,7 +93,7 @@ def curves(
     factory = image_factory(explainer, "curves")
     target = _single_target(heatmap, target)
     masker = factory(image, preprocessed=preprocessed)
-    steps = min(whole_number("steps", steps, 1, _MOST_STEPS), masker.segments.numel())
+    steps = min(whole_number("steps", steps, 1, MAX_FEATURES), masker.segments.numel())
     generator = torch.Generator().manual_seed(whole_number("seed", seed, 0))
 
     importances = [per_pixel(heatmap, masker.planes, target if isinstance(target, int) else None)]

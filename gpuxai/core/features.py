@@ -6,6 +6,8 @@ from typing import NamedTuple
 
 from torch import Tensor
 
+MAX_FEATURES = 10_000  # the least-squares fit takes memory in their square, and time in their cube
+
 
 class Geometry:
     """How the features lie to each other. This base class knows of no arrangement."""
@@ -90,5 +92,5 @@ class Features:
 
 
 def usual_budget(n_features: int, least: int = 512) -> int:
-    """Twenty masks for each feature, which docs/benchmarks.md measures the error of."""
+    """Twenty masks for each feature."""
     return max(least, 20 * n_features)

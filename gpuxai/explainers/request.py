@@ -3,11 +3,10 @@
 from dataclasses import dataclass
 
 from gpuxai.core.checks import number_above, whole_number
-from gpuxai.core.features import Features
+from gpuxai.core.features import MAX_FEATURES, Features
 from gpuxai.core.method import Method
 from gpuxai.methods import resolve
 
-MAX_FEATURES = 10_000
 MAX_BUDGET = 20_000_000
 MAX_MASK_ENTRIES = 4_000_000_000  # budget times features: the bytes that the masks take
 

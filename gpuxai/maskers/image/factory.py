@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from gpuxai.core.checks import one_of, whole_number
+from gpuxai.core.features import MAX_FEATURES
 from gpuxai.core.masker import DeviceMasker
 from gpuxai.core.method import Method
 from gpuxai.core.model import ModelAdapter
@@ -28,7 +29,6 @@ from gpuxai.maskers.image.segments import Regions, Segmenter, check_segmenter, r
 from gpuxai.maskers.image.tokens import TokenMasker, snap_to_patches
 
 _DROP_CONFLICT = "fill='drop' works without compile, properties and volume. Leave those out, or use another fill."
-_MOST_SEGMENTS = 10_000  # an explainer takes no more features
 _FINGERPRINT_VALUES = 101  # of the reference input's numbers, a run keeps this many, evenly spaced
 
 
@@ -90,7 +90,7 @@ class Image(MaskerFactory):
 
         self._preprocess = preprocess
         self._segmenter = segments
-        self._n_segments = whole_number("n_segments", n_segments, 1, _MOST_SEGMENTS)
+        self._n_segments = whole_number("n_segments", n_segments, 1, MAX_FEATURES)
         self._fill = fill
         self._layout = layout
         self._properties = _checked_properties(properties)
