@@ -46,7 +46,10 @@ def test_the_device_agrees_with_the_cpu(image, method):
     model = oracles.conv_net()
     expected = explain(model, image, method, precision="full")
     assert_near(explain(copy.deepcopy(model).to(DEVICE), image.to(DEVICE), method, precision="full"), expected, 1e-3)
-    assert_near(explain(model, image, method, device=DEVICE), expected, 1e-2)
+    # In 16 bits, two features that nearly tie may change places in a selection, so there all features are compared.
+    unselected = type(method)(estimator=method.estimator)
+    expected = explain(model, image, unselected, precision="full")
+    assert_near(explain(model, image, unselected, device=DEVICE), expected, 1e-2)
     assert next(model.parameters()).device.type == "cpu"
 
 
