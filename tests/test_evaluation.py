@@ -33,6 +33,8 @@ def test_outputs_come_by_name_from_the_same_calls(image):
     assert evaluator.n_evals(0) == probe.n_evals + 20
     with pytest.raises(dataclasses.FrozenInstanceError):
         probe.n_evals = 0
+    with pytest.raises(RuntimeError, match="has ended"):
+        evaluator.values({0: masks(1)})
 
 
 def test_games_at_two_precisions_can_be_asked_for_in_any_order(image, fast_bfloat16):

@@ -1,9 +1,12 @@
-"""Checks on the options that users pass, with one wording."""
+"""Checks on the options that users pass and on the errors that they meet, with one wording."""
 
 import math
 from collections.abc import Collection, Mapping
 from numbers import Integral, Real
 from typing import Any
+
+# What PyTorch's errors say when memory runs out: on the CPU, on a GPU, in cuBLAS, and in cuDNN.
+_OUT_OF_MEMORY_SIGNS = ("DefaultCPUAllocator", "out of memory", "STATUS_ALLOC_FAILED", "a valid cuDNN algorithm")
 
 
 def whole_number(name: str, value: object, least: int, most: float = math.inf) -> int:
@@ -41,3 +44,11 @@ def as_json(option: Any) -> Any:
     if isinstance(option, Mapping):
         return {str(key): as_json(part) for key, part in option.items()}
     return getattr(option, "__qualname__", None) or repr(option)
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    import torch  # not at the top, as `gpuxai --help` imports this module
+
+    if isinstance(error, MemoryError | torch.OutOfMemoryError):
+        return True
+    return isinstance(error, RuntimeError) and any(sign in str(error) for sign in _OUT_OF_MEMORY_SIGNS)

@@ -14,13 +14,18 @@ from torch import Tensor, nn
 from gpuxai.core.features import Features
 
 # What can be read from a forward pass. Each is float64, with a row for each of M masks:
-#   "values"    [M, T]  The outputs of the T targets.
+#   "values"    [M, T]  The game's value v(mask) for each of the T targets: the model's output, and no attribution.
 #   "logits"    [M, K]  Where those come from a softmax, the log-probabilities of the distinct targets, then of their
 #                       chief rivals, and last of all other classes as one. K is 0 for any other game.
 #   "decision"  [M, 2]  1 where the model's decision on the whole input stands, and the margin by which it does.
 #                       Only for a method whose `Needs` ask for it.
 OutputName = Literal["values", "logits", "decision"]
 Outputs = Mapping[OutputName, Tensor]
+
+
+def distinct_targets(targets: Sequence[int]) -> list[int]:
+    """The classes of the first columns of the "logits" output, in order."""
+    return list(dict.fromkeys(targets))
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -31,7 +36,7 @@ class Game:
     targets: tuple[int, ...]  # the T columns of the model's scores that are explained
     ends: Tensor  # [2, T] float64: the outputs with all kept and with none kept, on the device that outputs arrive on
     spread: Tensor  # [T]: the outputs' standard deviation over a few masks
-    cheap: bool = False  # more calls beat more arithmetic, by the kind of input or by the size of the model
+    cheap: bool = False  # the model is so fast that more calls lower the error sooner than a surrogate would
     precision_error: float = 0.0  # the error of 16-bit arithmetic, as a share of the outputs' spread
     decision: str = ""  # in words, for a method that needs the "decision" output
 
@@ -96,7 +101,8 @@ class Evaluator(ABC):
     ) -> dict[int, Outputs]:
         """The named outputs for each game's masks `[M, D]`, which are on the CPU. M may be 0.
 
-        Each mask is averaged over all backgrounds, unless `backgrounds` `[M]` names one for it.
+        Each mask is averaged over all backgrounds, unless `backgrounds` `[M]` names one for it. Where the neighbourhood
+        is `Bins`, hidden values are drawn at random, and that number is the seed of the mask's draws.
         """
 
     def values(self, masks: Mapping[int, Tensor], backgrounds: Mapping[int, Tensor] | None = None) -> dict[int, Tensor]:

@@ -84,11 +84,17 @@ class Features:
 
     count: int
     default_budget: int  # for a least-squares fit
-    cheap: bool = False  # models of this kind of input are usually so fast that more calls beat more arithmetic
+    cheap: bool = (
+        False  # models of this kind of input, such as tables, are usually fast and often not PyTorch's
+    )
     geometry: Geometry = field(default_factory=Geometry)
     neighbourhood: Neighbourhood = field(default_factory=Neighbourhood)
     backgrounds: Backgrounds = field(default_factory=Backgrounds)
     table: TableRow | None = None  # only for a method that reads trees
+
+    def is_enumerated_by(self, budget: int) -> bool:
+        """Whether a budget covers every possible mask."""
+        return budget >= 1 << self.count
 
 
 def usual_budget(n_features: int, least: int = 512) -> int:

@@ -1,8 +1,9 @@
 """What maskers and the engine may know of a model. The adapters that answer are in `gpuxai.models`."""
 
 import enum
+import itertools
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any
@@ -119,7 +120,7 @@ class ModelAdapter(ABC):
         """The height and width of a vision transformer's patches. It raises if the model's cannot be dropped."""
 
     @abstractmethod
-    def inference_mode(self, device: torch.device) -> AbstractContextManager[None]:
+    def eval_no_grad(self, device: torch.device) -> AbstractContextManager[None]:
         """Eval mode without gradients or autocast, whatever the caller's modes. Every flag is put back afterwards."""
 
     @abstractmethod
@@ -139,3 +140,7 @@ class ModelAdapter(ABC):
             output: the name in `OUTPUTS` that they will be read as.
             from_linear_layer: the engine saw them come straight from a linear layer or a convolution.
         """
+
+
+def tensors_of(module: nn.Module) -> Iterator[Tensor]:
+    return itertools.chain(module.parameters(), module.buffers())

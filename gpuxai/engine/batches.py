@@ -8,13 +8,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from gpuxai.core.checks import is_out_of_memory
 from gpuxai.core.masker import DeviceMasker, Format, Rows
 from gpuxai.engine.devices import threads
 
 Reader = Callable[[Tensor], Tensor]  # from a batch's scores [B, C] to the columns that are kept of them
-
-# What PyTorch's errors say when memory runs out: on the CPU, on a GPU, in cuBLAS, and in cuDNN.
-_OUT_OF_MEMORY_SIGNS = ("DefaultCPUAllocator", "out of memory", "STATUS_ALLOC_FAILED", "a valid cuDNN algorithm")
 
 
 @dataclass(frozen=True)
@@ -52,7 +50,10 @@ class Batcher:
         self._model_threads: int | None = None
 
     def run(self, runner: Runner, jobs: Sequence[Job]) -> list[dict[Any, Tensor]]:
-        """Each job's named outputs, with a row for each mask, on the runner's device. No batch waits for the device."""
+        """Each job's named outputs, with a row for each mask, on the runner's device.
+
+        Nothing is read back from a GPU here, so the host can queue the next batch while the last one runs.
+        """
         tasks = [_Task(job, runner.format) for job in jobs]
         first_task = 0
         while first_task < len(tasks):
@@ -98,7 +99,7 @@ class Batcher:
 
     def halve(self, n_rows: int, error: BaseException) -> None:
         """After a batch of `n_rows` raised `error`: go on with half as many if memory ran out, or else raise."""
-        if not _is_out_of_memory(error):
+        if not is_out_of_memory(error):
             raise error
         if n_rows == 1:
             raise MemoryError(
@@ -230,9 +231,3 @@ def _next_batch(tasks: Sequence[_Task], first_task: int, size: int) -> list[_Spa
 
 def _unchanged(scores: Tensor) -> Tensor:
     return scores
-
-
-def _is_out_of_memory(error: BaseException) -> bool:
-    if isinstance(error, MemoryError | torch.OutOfMemoryError):
-        return True
-    return isinstance(error, RuntimeError) and any(sign in str(error) for sign in _OUT_OF_MEMORY_SIGNS)

@@ -9,15 +9,15 @@ from gpuxai.engine.batches import Batcher, Runner
 # Two answers may differ by this share of the scores' spread over the probe's masks, plus what rounding explains.
 _SHARE_OF_SPREAD = 0.05
 _ROUNDING = {"cpu": 1e-5, "cuda": 2e-3}  # a GPU picks its kernels by batch size, and some of them use TensorFloat-32
-_ROUNDING_STEPS = 8  # or this many steps of the scores' own dtype, if that is coarser
+_ROUNDING_EPSILONS = 8  # or this many times the machine epsilon of the scores' dtype, if that is more
 
 BATCH_INDEPENDENCE_CALLS = 4
 
 
 def check_repeats(scores: Tensor, repeats: Tensor, device: torch.device) -> None:
     """Refuse a model whose `repeats` `[R, C]` differ from row 0 of a probe's `scores`. Both are on the CPU."""
-    step = torch.finfo(scores.dtype).eps if scores.is_floating_point() else 0.0
-    rounding = max(_ROUNDING_STEPS * step, _ROUNDING[device.type])
+    epsilon = torch.finfo(scores.dtype).eps if scores.is_floating_point() else 0.0
+    rounding = max(_ROUNDING_EPSILONS * epsilon, _ROUNDING[device.type])
     scores, repeats = _finite(scores), _finite(repeats)
     allowed = _SHARE_OF_SPREAD * scores.std(0).norm() + rounding * scores[0].norm()
     if ((repeats - scores[0]).norm(dim=1) > allowed).any():

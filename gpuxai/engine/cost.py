@@ -11,8 +11,10 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 # All of these are in multiply-adds.
-SURROGATE_WORK = 25_000_000  # takes about as long as the surrogate spends on each real mask
-CHEAP = 2_500_000  # the surrogate makes a call worth about four, and below this those four are the quicker way
+# A row of this much work takes about as long as the surrogate spends on each mask. Below it the surrogate would more
+# than double the time for a given number of masks, which is what the peers' front ends are judged by.
+SURROGATE_WORK = 25_000_000
+CHEAP = 2_500_000  # below this, plain regression on more masks reaches a given error sooner than the surrogate does
 _RENDERING_WORK = 6  # takes as long as rendering one element of an image
 RENDERING_BOUND = 32  # for each element of the input; below it, rendering is the greater part of the work
 
@@ -21,7 +23,7 @@ _LINEAR_LAYERS = (torch.nn.functional.linear, torch.conv1d, torch.conv2d, torch.
 
 def cheap_limit(row_shape: tuple[int, ...]) -> int:
     """The work for one row under which a model of such rows is too cheap to repay the surrogate."""
-    if len(row_shape) < 2:  # it was measured for images, and token ids say nothing of the work of rendering
+    if len(row_shape) < 2:  # the limit is for images and other arrays, and not for a row of token ids
         return 0
     return CHEAP - _RENDERING_WORK * math.prod(row_shape)
 

@@ -11,6 +11,9 @@ from torch import Tensor
 from gpuxai.core.explanation import Predicted
 from gpuxai.core.model import ScoreKind
 from gpuxai.engine.readout import Readout
+from gpuxai.engine.top_logits import as_logits
+
+_LEAST_FLOAT64 = 1e-300  # a probability is floored only here, as the margin must rank even the surest masks
 
 
 @dataclass(frozen=True)
@@ -31,9 +34,7 @@ class ClassLeads(Decision):
 
     def __call__(self, scores: Tensor) -> Tensor:
         target = self.readout.targets
-        logits = scores.double()
-        if self.readout.kind.is_probability:
-            logits = logits.clamp_min(1e-300).log()
+        logits = as_logits(scores, self.readout.kind.is_probability, _LEAST_FLOAT64)
         best_other = logits.index_fill(1, target, -math.inf).amax(1, keepdim=True)
         margin = logits.index_select(1, target) - best_other
         stands = scores.argmax(1, keepdim=True) == target

@@ -1,7 +1,7 @@
 """The engine, and the one way to open an evaluation."""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import closing, contextmanager, nullcontext
 from typing import Any, NamedTuple
 
 import torch
@@ -73,9 +73,11 @@ class Engine:
             tolerance: the relative error that the user wants, which 16-bit arithmetic must stay well under.
             on_progress: called with the number of masks in each finished batch.
         """
+        if any(query.masker.batch_key != queries[0].masker.batch_key for query in queries[1:]):
+            raise ValueError("These inputs cannot share a batch. Open an evaluation for each kind.")
         device = self.device(queries[0].masker.device)
         batcher = Batcher(self.batch_size(queries[0].masker), on_progress)
-        with self.model.inference_mode(device):
+        with self.model.eval_no_grad(device):
             # First, a few masks on the model as given settle the targets, and show what kind of model it is.
             as_given = make_variant(self.model, device, self._moved_copy)
             prober = Prober(self.model, self.options, batcher, as_given)
@@ -88,7 +90,8 @@ class Engine:
             runners = Runners(as_given, tuned, batcher, self.options.compile, self._frozen_runners)
             evaluator = ModelEvaluator(self.model, probes, runners, batcher)
             is_small = all(probe.game.n_features <= _MOST_FEATURES_FOR_ONE_THREAD for probe in probes)
-            with batcher.leaving_threads_to_model() if observed.is_non_torch and is_small else nullcontext():
+            threads = batcher.leaving_threads_to_model() if observed.is_non_torch and is_small else nullcontext()
+            with threads, closing(evaluator):
                 yield Evaluation(tuple(probes), evaluator)
 
     def scores(self, masker: DeviceMasker, masks: Tensor, backgrounds: Tensor) -> Tensor:
@@ -98,16 +101,20 @@ class Engine:
         """
         device = self.device(masker.device)
         batcher = Batcher(self.batch_size(masker))
-        with self.model.inference_mode(device):
+        with self.model.eval_no_grad(device):
             as_given = make_variant(self.model, device, self._moved_copy)
             (masker,), _ = Prober(self.model, self.options, batcher, as_given).accepted_forms([masker])
             return batcher.scores(as_given.runner(), [masker], [masks], [backgrounds])[0]
 
     @contextmanager
     def frozen_weights(self) -> Iterator[None]:
-        """A promise that the weights do not change in this block, so a compiled model may hold them as constants."""
+        """Promise that the weights do not change in this block.
+
+        The evaluations that are opened inside it then share one compiled model, which holds the weights as constants.
+        """
+        outer = self._frozen_runners
         self._frozen_runners = {}
         try:
             yield
         finally:
-            self._frozen_runners = None
+            self._frozen_runners = outer

@@ -14,9 +14,9 @@ from gpuxai.engine.probe import Probe
 from gpuxai.engine.runners import Runners
 from gpuxai.engine.top_logits import TopLogits
 
-# A change of an output by less than this is rounding: so many steps of the scores' dtype, or this share at most.
-_ROUNDING_STEPS = 64
-_MOST_ROUNDING = 1e-5
+# An output that changes by a share of itself that is under both of these has only been rounded differently.
+_NOISE_EPSILONS = 64  # times the machine epsilon of the scores' dtype
+_MOST_NOISE = 1e-5
 
 
 class ModelEvaluator(Evaluator):
@@ -30,9 +30,18 @@ class ModelEvaluator(Evaluator):
         self._batcher = batcher
         self._n_evals = [probe.n_evals for probe in probes]
         self._logit_readers: dict[int, Reader] = {}
+        self._is_open = True
+
+    def close(self) -> None:
+        """Refuse any more work, which would run the model in whatever mode the user has it in."""
+        self._is_open = False
+
+    def _check_open(self) -> None:
+        if not self._is_open:
+            raise RuntimeError("This game's explanation has ended. Call it only from inside the method's attribute().")
 
     def n_evals(self, index: int) -> int:
-        """The rows that the model has been given for one input so far, those of its probe included."""
+        """The model calls for one input so far. Its probe counts; padding and checks for `compile` do not."""
         return self._n_evals[index]
 
     def evaluate(
@@ -42,6 +51,7 @@ class ModelEvaluator(Evaluator):
         outputs: Sequence[OutputName] = ("values",),
         backgrounds: Mapping[int, Tensor] | None = None,
     ) -> dict[int, Outputs]:
+        self._check_open()
         jobs = {}
         for index, game_masks in masks.items():
             readers = {name: self._reader(index, name) for name in outputs}
@@ -112,6 +122,7 @@ class ModelEvaluator(Evaluator):
 
     def with_gradients(self, index: int, work: Callable[[GradientContext], Tensor]) -> Tensor:
         """If memory runs out, `work` starts again with half the batch."""
+        self._check_open()
         probe = self._probes[index]
         as_given = self._runners.as_given
         forward = as_given.runner().forward
@@ -192,7 +203,7 @@ def _remove_rounding_noise(values: Tensor, probe: Probe) -> None:
     """Keep a constant game constant, in place. Batches of another size round differently, which no mask causes."""
     if probe.constant_targets is None:
         return
-    whole = probe.values[0]
-    rounding = min(_ROUNDING_STEPS * torch.finfo(probe.scores.dtype).eps, _MOST_ROUNDING) * whole.abs()
+    whole = probe.outputs[0]
+    rounding = min(_NOISE_EPSILONS * torch.finfo(probe.scores.dtype).eps, _MOST_NOISE) * whole.abs()
     is_constant = probe.constant_targets & ((values - whole).abs() <= rounding).all(0)
     values.copy_(torch.where(is_constant, whole, values))

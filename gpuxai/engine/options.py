@@ -11,18 +11,18 @@ HALF_DTYPES = {"float16": torch.float16, "bfloat16": torch.bfloat16}
 
 @dataclass(frozen=True, kw_only=True)
 class EngineOptions:
-    """The first four are the user's, as `Explainer` describes them. The rest are for `explain_game` and front ends."""
+    """The first four are the user's, as `Explainer` describes them. `explain_game` and `compat` set the others."""
 
     device: torch.device | None = None
     precision: str = "auto"
     batch_size: int | None = None
     compile: bool = False
 
-    try_forms: bool = True  # find the layout and dtype in which the model takes the input
+    try_forms: bool = True  # find which of the masker's `forms` the model takes, such as channels first or last
     tune: bool = True  # look for a faster variant of the model
-    probe_ends_only: bool = False  # evaluate only the two ends, and take the model on trust, even if it is noisy
+    skip_model_checks: bool = False  # probe only with all kept and none kept, and accept even a noisy model
     check_batch_independence: bool = False  # refuse a model whose scores for a row depend on the other rows
-    cheap_multiply_adds: int | None = None  # a row's work, under which a model is too cheap for the surrogate
+    cheap_multiply_adds: int | None = None  # in place of `cost.cheap_limit`
     unnamed_column: str = "class"  # what a column of the scores is called, before its number, if it has no name
 
     def __post_init__(self) -> None:

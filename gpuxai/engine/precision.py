@@ -56,8 +56,8 @@ def _is_worth_tuning(probe: Probe, options: EngineOptions) -> bool:
 
 
 def _needs_own_precision(probe: Probe, needs: Needs) -> bool:
-    """A budget that covers every mask gives an exact answer, which 16 bits would spoil."""
-    return needs.own_precision or probe.budget >= 2**probe.game.n_features
+    """A budget that covers every mask asks for an exact answer, which 16 bits would spoil."""
+    return needs.own_precision or probe.game.features.is_enumerated_by(probe.budget)
 
 
 class _Search:
@@ -141,7 +141,7 @@ def measure_errors(runner: Runner, probes: Sequence[Probe], batcher: Batcher, wi
     jobs = [Job(probe.masker, probe.masks, {"values": probe.readout}, first_background_only=True) for probe in probes]
     errors = []
     for probe, outputs in zip(probes, batcher.run(runner, jobs), strict=True):
-        values, reference = outputs["values"], probe.values
+        values, reference = outputs["values"], probe.outputs
         if not with_empty_mask:
             values, reference = without_empty_mask(values), without_empty_mask(reference)
         errors.append(_relative_error(values, reference))

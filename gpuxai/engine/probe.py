@@ -19,7 +19,8 @@ from gpuxai.engine.decision import Decision
 from gpuxai.engine.readout import Mirror, Readout
 from gpuxai.engine.variants import Tuning
 
-ENDS_ONLY = 2  # the budget of a caller that will bring its own few masks: the least probe, and no tuning
+_N_ENDS = 2
+MINIMAL_BUDGET = _N_ENDS  # for a caller that brings its own masks; its probe has only the ends
 
 _KEPT_SHARES = (0.4, 0.9)  # the probe's masks keep from this share of the features to that, where a classifier wavers
 # These keep all probes together, tuning included, within 5% of the budget plus 20 calls.
@@ -34,7 +35,7 @@ class Query:
 
     masker: DeviceMasker
     target: Target = None
-    budget: int = ENDS_ONLY
+    budget: int = MINIMAL_BUDGET
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -47,11 +48,13 @@ class Probe:
 
     masks: Tensor  # [P, D]; the first keeps every feature, and the second none
     scores: Tensor  # [P, C], as the model gave them with the first background
-    values: Tensor  # [P, T], the targets' outputs from those
-    constant_targets: Tensor | None  # [T] bool: in floating point, no mask moved the output; None if none is so
+    outputs: Tensor  # [P, T], the targets' outputs from those
+    # [T] bool: true where all those masks gave one output. None if no target is constant, or the scores are integers.
+    constant_targets: Tensor | None
     n_evals: int  # the model calls that all this took
 
     readout: Readout  # from scores to the targets' outputs
+    units: str  # the name of those outputs
     decision: Decision | None  # from scores to whether the model's decision stands, if the method needs that
     target_names: tuple[str, ...]
     predicted: Predicted
@@ -72,7 +75,7 @@ class Probe:
 def probe_masks(n_features: int, budget: int) -> Tensor:
     """All kept, none kept, and a few fixed random masks, `[P, D]`. Callers share the result, and must not change it."""
     n_partial = 0
-    if budget >= ENDS_ONLY + _LEAST_PARTIAL_MASKS:
+    if budget >= _N_ENDS + _LEAST_PARTIAL_MASKS:
         n_partial = min(_LEAST_PARTIAL_MASKS + budget // _BUDGET_PER_EXTRA_MASK, _MOST_PARTIAL_MASKS)
     kept_shares = np.linspace(*_KEPT_SHARES, n_partial)
     partial = np.random.default_rng(0).random((n_partial, n_features)) < kept_shares[:, None]
@@ -82,4 +85,4 @@ def probe_masks(n_features: int, budget: int) -> Tensor:
 
 def without_empty_mask(rows: Tensor) -> Tensor:
     """A probe's rows without that of the wholly hidden input, unless the two ends are all there is."""
-    return torch.cat([rows[:1], rows[2:]]) if len(rows) > 2 else rows
+    return torch.cat([rows[:1], rows[2:]]) if len(rows) > _N_ENDS else rows

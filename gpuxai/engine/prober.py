@@ -19,7 +19,7 @@ from gpuxai.engine.batches import Batcher, Job
 from gpuxai.engine.decision import find_decision
 from gpuxai.engine.folding import FoldFinder, Folds
 from gpuxai.engine.options import EngineOptions
-from gpuxai.engine.probe import ENDS_ONLY, Probe, Query, probe_masks, without_empty_mask
+from gpuxai.engine.probe import MINIMAL_BUDGET, Probe, Query, probe_masks, without_empty_mask
 from gpuxai.engine.readout import Readout, find_mirror
 from gpuxai.engine.replica import can_replicate
 from gpuxai.engine.targets import column_names, resolve_targets
@@ -32,7 +32,7 @@ class Observed(NamedTuple):
     """What watching the probe's forward passes showed of the model."""
 
     folds: Folds  # the batch norms that a tuned copy may fold into their convolutions
-    is_cheap: bool = False  # more calls would beat the surrogate's arithmetic
+    is_cheap: bool = False  # as in `Game.cheap`
     is_too_light_to_tune: bool = False
     is_non_torch: bool = False  # it runs in another library, such as NumPy
     ends_in_linear_layer: bool = False
@@ -55,8 +55,8 @@ class Prober:
         maskers, n_tried = self.accepted_forms([query.masker for query in queries])
         queries = [replace(query, masker=masker) for query, masker in zip(queries, maskers, strict=True)]
 
-        if self._options.probe_ends_only:
-            masks = [probe_masks(masker.features.count, ENDS_ONLY) for masker in maskers]
+        if self._options.skip_model_checks:
+            masks = [probe_masks(masker.features.count, MINIMAL_BUDGET) for masker in maskers]
             scores = self._batcher.scores(self._runner, maskers, masks)
             repeats = [rows[:0] for rows in scores]
             observed = Observed(folds={})
@@ -82,7 +82,7 @@ class Prober:
         if not self._options.try_forms:
             return list(maskers), 0
         forms = [masker.forms(self._model) for masker in maskers]
-        whole_input = probe_masks(maskers[0].features.count, ENDS_ONLY)[:1]
+        whole_input = probe_masks(maskers[0].features.count, MINIMAL_BUDGET)[:1]
         last = len(forms[0]) - 1
         for index in range(last):
             with suppress(*_REFUSALS):
@@ -119,11 +119,13 @@ class Prober:
         on_cpu = self._device.type == "cpu"
         cheap_limit = self._options.cheap_multiply_adds or cost.cheap_limit(masker.shape)
         is_rendering_bound = on_cpu and work.is_under(cost.RENDERING_BOUND * math.prod(masker.shape), n_rows)
+        # An image model that shows no work is more likely to be a scripted or exported network than NumPy code.
+        shows_no_torch = self._model.module is None and work.multiply_adds == 0
         return scores, Observed(
             folds=finder.folds() if finder else {},
             is_cheap=work.is_under(cheap_limit, n_rows),
             is_too_light_to_tune=is_rendering_bound or work.multiply_adds < masker.least_work_to_tune * n_rows,
-            is_non_torch=on_cpu and masker.features.cheap and self._model.module is None and work.multiply_adds == 0,
+            is_non_torch=on_cpu and shows_no_torch and masker.features.cheap,
             ends_in_linear_layer=work.last_layer_gave(scores[-1]),
         )
 
@@ -153,24 +155,27 @@ class Prober:
         target_names = tuple(names[target] for target in targets)
 
         output = self._model.output
-        if needs.raw_scores or callable(output):  # a user's function has been applied to the scores already
+        units = self._model.units
+        if callable(output):  # the adapter has applied the user's function to the scores already
             output = "raw"
+        elif needs.raw_scores:
+            output = units = "raw"
         kind = self._model.score_kind(host_scores, output, observed.ends_in_linear_layer)
         readout = Readout(output, kind, torch.tensor(targets, device=scores.device))
-        values = readout.check_finite(readout(scores))
+        outputs = readout.check_finite(readout(scores))
 
         best = int(whole_scores.argmax())
         predicted = Predicted(best, names[best], float(readout.for_columns([best])(host_scores[:1])))
         decision = None
         if needs.decision:
-            decision = find_decision(readout, targets, names, predicted, values[0], needs.margin)
+            decision = find_decision(readout, targets, names, predicted, outputs[0], needs.margin)
 
         features = query.masker.features
         game = Game(
             features=features,
             targets=targets,
-            ends=values[:2],
-            spread=without_empty_mask(values).std(0),
+            ends=outputs[:2],
+            spread=without_empty_mask(outputs).std(0),
             cheap=features.cheap or observed.is_cheap,
             decision=decision.description if decision else "",
         )
@@ -180,10 +185,11 @@ class Prober:
             game=game,
             masks=masks,
             scores=scores,
-            values=values,
-            constant_targets=_constant_targets(scores, values),
+            outputs=outputs,
+            constant_targets=_constant_targets(scores, outputs),
             n_evals=len(masks) + len(repeats),
             readout=readout,
+            units=units,
             decision=decision,
             target_names=target_names,
             predicted=predicted,
@@ -198,13 +204,13 @@ class Prober:
         for index, outputs in zip(indices, self._batcher.run(self._runner, jobs), strict=True):
             probe = probes[index]
             base = probe.readout.check_finite(outputs["values"])
-            game = replace(probe.game, ends=torch.cat([probe.values[:1], base]))
+            game = replace(probe.game, ends=torch.cat([probe.outputs[:1], base]))
             probes[index] = replace(probe, game=game, n_evals=probe.n_evals + game.features.backgrounds.count)
         return probes
 
 
-def _constant_targets(scores: Tensor, values: Tensor) -> Tensor | None:
-    is_constant = (values == values[0]).all(0)
+def _constant_targets(scores: Tensor, outputs: Tensor) -> Tensor | None:
+    is_constant = (outputs == outputs[0]).all(0)
     return is_constant if scores.is_floating_point() and is_constant.any() else None
 
 

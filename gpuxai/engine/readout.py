@@ -10,8 +10,11 @@ from torch import Tensor
 
 from gpuxai.core.model import ScoreKind
 
-_LEAST_PROBABILITY = 2.0**-24  # the gap below 1 in float32; with it, 0 and 1 get log-odds of equal size
+_LOG_ODDS_CLIP = 2.0**-24  # the gap below 1 in float32; with it, 0 and 1 get log-odds of equal size
 _LEAST_VECTORISED_ROW = 16  # a CPU vectorises a softmax along its axis, which gains nothing on fewer classes
+# How far from a whole number the sum of two mirrored outputs may be.
+_FLOAT32_ROUNDING = 1e-4
+_FLOAT64_ROUNDING = 1e-9
 
 
 @dataclass(frozen=True)
@@ -43,7 +46,7 @@ class Readout:
     def _from_probabilities(self, scores: Tensor) -> Tensor:
         outputs = self._chosen(scores)
         if self.output == "log_odds":
-            outputs = outputs.logit(_LEAST_PROBABILITY)
+            outputs = outputs.logit(_LOG_ODDS_CLIP)
         # A score outside 0 to 1 shows that these are no probabilities after all. Raising here would make every batch
         # wait for the device, so the row becomes NaN, which `check_finite` reports at the end.
         is_out_of_range = ((scores < 0) | (scores > 1)).any(1, keepdim=True)
@@ -91,10 +94,10 @@ def find_mirror(readout: Readout, scores: Tensor, names: Sequence[str]) -> Mirro
     if len(names) != 2:
         return None
     sums = readout.for_columns([0, 1])(scores).sum(1)
-    rounding = 1e-4
-    if (sums - 1).abs().max() < rounding:
+    if (sums - 1).abs().max() < _FLOAT32_ROUNDING:
         return Mirror((names[0], names[1]), 1)
-    # Raw scores may be of any size, so only an exact zero shows that one is the other's negative.
-    if sums.abs().max() < (rounding if readout.output == "log_odds" else 1e-9):
+    # Raw scores may be tiny, and then have a tiny sum by chance. So theirs must be zero to float64's precision.
+    tolerance = _FLOAT32_ROUNDING if readout.output == "log_odds" else _FLOAT64_ROUNDING
+    if sums.abs().max() < tolerance:
         return Mirror((names[0], names[1]), 0)
     return None

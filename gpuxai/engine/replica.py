@@ -1,23 +1,19 @@
 """Copies of the user's module on another device, in 16 bits or in another layout. The original is never converted."""
 
 import itertools
-from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from gpuxai.core.masker import Format
+from gpuxai.core.model import tensors_of
 from gpuxai.engine.folding import Folds, folded_parameters, layers_after_norm
-
-
-def _tensors_of(model: nn.Module) -> Iterator[Tensor]:
-    return itertools.chain(model.parameters(), model.buffers())
 
 
 def is_sharded(model: nn.Module) -> bool:
     """Whether the model is spread over several devices."""
-    devices = {tensor.device for tensor in _tensors_of(model)}
+    devices = {tensor.device for tensor in tensors_of(model)}
     return len(devices) > 1 or len(getattr(model, "hf_device_map", ())) > 1
 
 
@@ -128,7 +124,7 @@ class _Copier:
 
 def _layers_to_convert(model: nn.Module, format: Format) -> set[nn.Module]:
     """The layers that get tensors of their own in a copy. The others share the original's."""
-    if format.dtype is not None or any(tensor.device != format.device for tensor in _tensors_of(model)):
+    if format.dtype is not None or any(tensor.device != format.device for tensor in tensors_of(model)):
         return set(model.modules())
     # Only the layout changes. Spend no more memory than a 16-bit copy would take, and spend it on the smallest
     # convolutions: they have the largest activations, so that is where folding and the layout pay.

@@ -14,12 +14,15 @@ from gpuxai.engine.probe import Probe
 from gpuxai.explainers.request import Request
 
 
-def assemble(probe: Probe, attribution: Attribution, request: Request, units: str, n_evals: int) -> Explanation:
+def assemble(probe: Probe, attribution: Attribution, request: Request, n_evals: int) -> Explanation:
     _warn_of_constant_targets(probe, attribution)
     description = probe.masker.describe()
-    prediction, predicted = probe.game.ends[0], probe.predicted
+    units = probe.units
+    prediction = probe.game.ends[0]
+    predicted = probe.predicted
     if attribution.units is not None:
-        units, prediction = attribution.units.name, attribution.units.prediction
+        units = attribution.units.name
+        prediction = attribution.units.prediction
         predicted = predicted._replace(value=attribution.units.predicted_value)
 
     # Results are no finer than the model's own scores, unless those are integers.

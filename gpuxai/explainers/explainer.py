@@ -50,6 +50,7 @@ class Explainer:
         class_names: a name for each output.
         device: where to run; by default the module's own device, or else the input's.
         precision: "auto" uses 16 bits where a probe allows; "full" is the model's own; "bfloat16", "float16".
+            Exact answers, anchors and methods of your own always get the model's own.
         batch_size: rows per forward pass. It is halved when memory runs out.
         compile: run the model through `torch.compile`, at one batch shape.
     """
@@ -175,13 +176,12 @@ class Explainer:
         """Explain inputs whose rows can share a batch, on the model as it is now."""
         needs = request.method.requirements()
         sampling = SamplingOptions([query.budget for query in queries], request.tolerance, request.seed)
-        units = "raw" if needs.raw_scores and not callable(self.adapter.output) else self.output
         with self.engine.open(
             queries, needs, class_names=self.class_names, tolerance=request.tolerance, on_progress=on_progress
         ) as (probes, evaluator):
             attributions = request.method.attribute_many(evaluator, sampling)
             return [
-                assemble(probe, attribution, request, units, evaluator.n_evals(index))
+                assemble(probe, attribution, request, evaluator.n_evals(index))
                 for index, (probe, attribution) in enumerate(zip(probes, attributions, strict=True))
             ]
 

@@ -39,7 +39,7 @@ def explain_game(
         raise ValueError(f"There are {len(names)} feature_names for {n_features} features. Give one name for each.")
     explainer = Explainer(function, PlainMasker, device=device, batch_size=batch_size)
     # A game may be noisy, and is no network that could be tuned.
-    explainer = explainer.with_options(probe_ends_only=True, tune=False, unnamed_column="output")
+    explainer = explainer.with_options(skip_model_checks=True, tune=False, unnamed_column="output")
     explainer.class_names = None
     return explainer.explain(
         tuple(map(str, names)),

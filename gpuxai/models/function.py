@@ -41,7 +41,7 @@ class FunctionModel(ModelAdapter):
         return find_token_layers(self.function).patch_size
 
     @contextmanager
-    def inference_mode(self, device: torch.device) -> Iterator[None]:
+    def eval_no_grad(self, device: torch.device) -> Iterator[None]:
         # Tensors made in torch's own inference mode could not be used by the gradient methods or the surrogate.
         with torch.inference_mode(False), torch.no_grad(), torch.autocast(device.type, enabled=False):
             yield

@@ -1,7 +1,6 @@
 """A PyTorch module, or a method of one."""
 
 import hashlib
-import itertools
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
@@ -10,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from gpuxai.core.batches import PatchBatch
-from gpuxai.core.model import Output
+from gpuxai.core.model import Output, tensors_of
 from gpuxai.models.function import FunctionModel
 from gpuxai.models.vision_transformer import call_on_kept_patches
 
@@ -31,16 +30,13 @@ class TorchModel(FunctionModel):
         self.module = owner_of(function)
         self.takes_tensors = function is self.module or self.function_name == "forward"
 
-    def _tensors(self) -> Iterator[Tensor]:
-        return itertools.chain(self.module.parameters(), self.module.buffers())
-
     @property
     def dtype(self) -> torch.dtype | None:
-        return next((tensor.dtype for tensor in self._tensors() if tensor.is_floating_point()), None)
+        return next((tensor.dtype for tensor in tensors_of(self.module) if tensor.is_floating_point()), None)
 
     @property
     def device(self) -> torch.device | None:
-        return next((tensor.device for tensor in self._tensors() if not tensor.is_meta), None)
+        return next((tensor.device for tensor in tensors_of(self.module) if not tensor.is_meta), None)
 
     @property
     def in_channels(self) -> int | None:
@@ -67,8 +63,8 @@ class TorchModel(FunctionModel):
         return digest.hexdigest()[:16]
 
     @contextmanager
-    def inference_mode(self, device: torch.device) -> Iterator[None]:
-        with _eval_mode(self.module), super().inference_mode(device):
+    def eval_no_grad(self, device: torch.device) -> Iterator[None]:
+        with _eval_mode(self.module), super().eval_no_grad(device):
             yield
 
     def call(self, function: Callable[..., Any], batch: Any) -> Any:

@@ -161,7 +161,7 @@ def _explain(explainer: Explainer, queries: Sequence[Query], request: Request, p
 
 
 def _gives_one_number(explainer: Explainer, function: Callable[..., Any], batch: Batch) -> bool:
-    with explainer.adapter.inference_mode(explainer.engine.device(batch.inputs[0].device)):
+    with explainer.adapter.eval_no_grad(explainer.engine.device(batch.inputs[0].device)):
         returned = function(*(tensor.clone() for tensor in batch.inputs), *batch.extras)
     return torch.as_tensor(getattr(returned, "logits", returned)).numel() == 1
 

@@ -129,7 +129,7 @@ def class_scores(predict: Predict, inputs: Any) -> Array:
     """All of a classifier's scores on unchanged inputs, `[N, C]`. An explanation keeps only those of its targets."""
     if not callable(predict):
         raise TypeError(f"The model must be a callable, not a {type(predict).__name__}. Pass its predict function.")
-    with adapt(predict).inference_mode(torch.device("cpu")):
+    with adapt(predict).eval_no_grad(torch.device("cpu")):
         returned = predict(inputs)
     if getattr(returned, "ndim", 2) < 2 and np.prod(returned.shape) == len(inputs):
         raise refuse(

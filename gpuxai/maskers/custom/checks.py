@@ -12,7 +12,7 @@ from gpuxai.core.features import Geometry
 from gpuxai.core.masker import Masker
 
 _ROUNDING_SHARE = 1e-4  # of an array's greatest entry: a batch of another size may round differently
-_ROUNDING_STEPS = 4  # or this many steps of a 16-bit dtype
+_ROUNDING_EPSILONS = 4  # or this many times the machine epsilon of a 16-bit dtype
 
 
 def checked_names(masker: Masker) -> tuple[str, ...]:
@@ -175,7 +175,7 @@ def _nearly_equal(array: Tensor, other: Tensor) -> bool:
     array, other = array.detach().cpu(), other.detach().cpu()
     if not (array.is_floating_point() or array.is_complex()):
         return bool((array == other).all())
-    share = max(_ROUNDING_SHARE, _ROUNDING_STEPS * torch.finfo(array.dtype).eps)
+    share = max(_ROUNDING_SHARE, _ROUNDING_EPSILONS * torch.finfo(array.dtype).eps)
     sizes = array.abs().nan_to_num(nan=0, posinf=0)
     allowed = share * float(sizes.max()) if sizes.numel() else 0.0
     return torch.allclose(array, other.to(array.dtype), rtol=0, atol=allowed, equal_nan=True)
