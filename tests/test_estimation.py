@@ -2,13 +2,14 @@
 
 import math
 
+import numpy as np
 import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from torch.testing import assert_close
 
-from gpuxai import Lime, explain_game
+from gpuxai import Lime, TabularExplainer, explain_game
 from gpuxai.core.evaluator import Evaluator, Game
 from gpuxai.core.features import Backgrounds, Features
 from gpuxai.core.method import SamplingOptions
@@ -99,6 +100,23 @@ def test_grouped_games_that_ask_for_equally_many_masks_each_get_their_own():
     one_kept = torch.eye(8, dtype=torch.bool)
     values = grouped.values({0: one_kept, 1: ~one_kept})
     assert (values[0].tolist(), values[1].tolist()) == ([[1, 1, 1]] * 8, [[7, 7, 7]] * 8)
+
+
+@pytest.mark.parametrize("position", [0, 3])
+def test_a_tolerance_is_met_where_a_background_row_equals_the_explained_row(position):
+    background = np.random.default_rng(0).normal(size=(6, 16))
+    explainer = TabularExplainer(lambda rows: np.tanh(rows.sum(1) / 4), background)
+    result = explainer.explain(background[position], budget=4000, tolerance=0.1)
+    assert result.record.stop == "tolerance"
+    assert result.n_evals < 6 * 1000
+
+
+def test_one_background_row_that_moves_does_not_vouch_for_the_others():
+    """Against the first row the output moves a little. Against the others it needs every feature, so no mask met it."""
+    background = np.zeros((6, 30))
+    background[0, :29] = 1
+    explainer = TabularExplainer(lambda rows: rows[:, :29].all(1) + 0.001 * rows[:, 29], background)
+    assert explainer.explain(np.ones(30), "banzhaf", budget=1000, tolerance=0.1).record.stop == "budget"
 
 
 def test_a_method_class_in_place_of_an_instance_is_refused():

@@ -96,10 +96,10 @@ def test_held_out_values_are_those_of_refitting_without_each_pair(monkeypatch):
         flags = torch.ones(1, 6, dtype=torch.bool)
         training = covariance.TrainingSet(
             masks=masks,
-            real_rows=rows[None],
-            real_features=flags,
-            neighbour_pairs=torch.tensor([[[0, 1]]]),
-            real_pairs=flags[:, :1],
+            valid_rows=rows[None],
+            valid_features=flags,
+            edges=torch.tensor([[[0, 1]]]),
+            valid_edges=flags[:, :1],
             noise=torch.ones(1, 20).double(),
         )
         return gaussian_process.GaussianProcess(training, columns, torch.ones(1, 1).double(), columns)
@@ -177,14 +177,28 @@ def test_a_tolerance_is_not_met_by_masks_that_miss_what_decides():
     assert {feature.feature for feature in result.top(10)} == set(range(10))
 
 
-def test_running_out_of_memory_in_the_fit_keeps_the_calls(monkeypatch):
+@pytest.mark.parametrize(
+    "error",
+    [torch.OutOfMemoryError(), MemoryError(), RuntimeError("DefaultCPUAllocator: can't allocate memory")],
+    ids=["gpu", "numpy", "cpu"],
+)
+def test_running_out_of_memory_in_the_fit_keeps_the_calls(error, monkeypatch):
     def cramped(matrix, columns):
-        raise torch.OutOfMemoryError
+        raise error
 
-    monkeypatch.setattr(gaussian_process, "_solve", cramped)
+    monkeypatch.setattr(gaussian_process, "_solve_in_place", cramped)
     result = explain_game(classifier_game(20), 20, Shap(estimator="surrogate"), 100)
     assert result.record.fallback == "memory ran out"
     assert torch.equal(result.values, explain_game(classifier_game(20), 20, budget=100).values)
+
+
+def test_any_other_error_in_the_fit_is_raised(monkeypatch):
+    def broken(matrix, columns):
+        raise RuntimeError("shapes do not match")
+
+    monkeypatch.setattr(gaussian_process, "_solve_in_place", broken)
+    with pytest.raises(RuntimeError, match="shapes do not match"):
+        explain_game(classifier_game(20), 20, Shap(estimator="surrogate"), 100)
 
 
 def test_intervals_hold_where_the_error_is_tiny():

@@ -10,4 +10,21 @@ package, start at `rounds.estimate`, which uses the rest in this order:
     surrogate                  a lower error for the same calls, by `links`, `gaussian_process` and `covariance`
 
 `selection`, `penalties` and `nonlinear` fit sparser or richer models afterwards, with no more calls.
+
+Shapes use these letters throughout the package:
+
+    G  inputs that are solved together         K  class logits that the evaluator gives
+    M  masks in a sample                       P  columns that the surrogate predicts
+    N  training masks: the first N of the M    F  fit targets: columns that it learns its covariance from
+    B  masks in a block, or any other masks    R  background rows that are used
+    D  features                                J  groups of those rows
+    E  edges                                   V  control variates
+    T  targets
+
+Four words have one meaning each:
+
+    pair     two masks that are drawn together, in rows 2i and 2i + 1; see `Sample`
+    edge     two features taken together, such as neighbouring regions
+    ends     the first pair, all kept and none kept, or the outputs on it
+    valid    not padding; inputs of different sizes are padded with zeros to one shape
 """

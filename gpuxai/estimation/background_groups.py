@@ -3,9 +3,13 @@
 A table's game is a mean of games, one for each background row, so its values are the mean of theirs. If every row were
 shown the same masks, they would all repeat one sampling error. Instead each group of rows reads the columns of one
 shared sample in its own random order. The groups' errors are then independent and average out, while one factorisation
-still serves them all: to the regression, K groups of T targets are one game with K·T targets.
+still serves them all: to the regression, J groups of T targets are one game with J·T targets.
 
-A group is a single row unless that would keep too many outputs. F is the number of background rows that are used.
+This requires that a mask's weight depend on its size alone, since a reordered mask keeps the weight of the original.
+The two distributions that break that rule, `BinDistribution` and `CustomKernelDistribution`, are used only for games
+with one background, which are never grouped.
+
+A group is a single row unless that would keep too many outputs. The package's docstring has the key to the shapes.
 """
 
 import functools
@@ -37,9 +41,9 @@ _GROUPING_STREAM = 2  # streams 0 and 1 of a seed draw masks
 class _Grouping:
     """The background rows that are used, the group of each, and each group's order of the features."""
 
-    backgrounds: Tensor  # [F] indices; the i-th is in group i mod K
-    weights: Tensor  # [F], summing to 1
-    orders: Tensor  # [K, D]: the column of the shared sample that each feature reads
+    backgrounds: Tensor  # [R] indices; the i-th is in group i mod J
+    weights: Tensor  # [R], summing to 1
+    orders: Tensor  # [J, D]: the column of the shared sample that each feature reads
     # The finite-population correction: 0 if every row is used, and 1 if they are drawn with replacement.
     unsampled: float
 
@@ -72,21 +76,21 @@ class _Grouping:
 
     @functools.cached_property
     def groups(self) -> Tensor:
-        """The group of each row, `[F]`."""
+        """The group of each row, `[R]`."""
         return torch.arange(len(self.backgrounds)) % self.n_groups
 
     @functools.cached_property
     def group_weights(self) -> Tensor:
-        """`[K]`, summing to 1."""
+        """`[J]`, summing to 1."""
         return self.weights.new_zeros(self.n_groups).index_add_(0, self.groups, self.weights)
 
     @functools.cached_property
     def weights_in_group(self) -> Tensor:
-        """`[F]`, summing to 1 in each group."""
+        """`[R]`, summing to 1 in each group."""
         return self.weights / self.group_weights[self.groups]
 
     def by_feature(self, columns: Tensor) -> Tensor:
-        """From `[K * T, D]` in the order of the sample's columns to `[K, T, D]` in that of the features."""
+        """From `[J * T, D]` in the order of the sample's columns to `[J, T, D]` in that of the features."""
         return columns.view(self.n_groups, -1, columns.shape[1]).take_along_dim(self.orders[:, None], 2)
 
 
@@ -104,7 +108,7 @@ def group_backgrounds(evaluator: Evaluator, options: SamplingOptions) -> Evaluat
     by_shape: dict[tuple[int, int, int], _Grouping] = {}  # the games of one evaluator share their backgrounds
     for index, (game, budget) in enumerate(zip(evaluator.games, options.budgets, strict=True)):
         features = game.features
-        is_sampled = budget < 1 << game.n_features
+        is_sampled = not features.is_enumerated_by(budget)
         if features.cheap and features.backgrounds.count > 1 and is_sampled:
             shape = (budget, game.n_features, game.n_targets)
             if shape not in by_shape:
@@ -116,7 +120,7 @@ def group_backgrounds(evaluator: Evaluator, options: SamplingOptions) -> Evaluat
 
 
 class BackgroundGroups(Evaluator):
-    """Shows each game that has a grouping as one with K·T targets, group after group. Other games pass through."""
+    """Shows each game that has a grouping as one with J·T targets, group after group. Other games pass through."""
 
     def __init__(self, evaluator: Evaluator, groupings: Mapping[int, _Grouping]) -> None:
         self._whole = evaluator
@@ -135,6 +139,11 @@ class BackgroundGroups(Evaluator):
         outputs: Sequence[OutputName] = ("values",),
         backgrounds: Mapping[int, Tensor] | None = None,
     ) -> dict[int, Outputs]:
+        """As `Evaluator.evaluate`, but `outputs` and `backgrounds` apply only to the games that pass through.
+
+        A grouped game takes its backgrounds from its grouping. It always gives "values", and "logits" with no columns.
+        """
+        assert self._groupings.keys().isdisjoint(backgrounds or ()), "a grouped game chooses its own backgrounds"
         whole_masks = {index: rows for index, rows in masks.items() if index not in self._groupings}
         grouped_masks = {index: rows for index, rows in masks.items() if index in self._groupings}
         evaluated: dict[int, Outputs] = {}
@@ -149,8 +158,15 @@ class BackgroundGroups(Evaluator):
             return super().end_logits(index)
         return self._whole.end_logits(index)
 
+    def mean_over_groups(self, index: int, by_group: Tensor) -> Tensor:
+        """From a number for each group and target, `[J * T]`, to their mean by the groups' weights, `[T]`."""
+        if index not in self._groupings:
+            return by_group
+        grouping = self._groupings[index]
+        return grouping.group_weights @ by_group.cpu().view(grouping.n_groups, -1)
+
     def merge(self, index: int, attribution: Attribution, outputs: Tensor) -> Attribution:
-        """The whole game's attribution, from that of its groups and their outputs `[M, K * T]`."""
+        """The whole game's attribution, from that of its groups and their outputs `[M, J * T]`."""
         if index not in self._groupings:
             return attribution
         assert attribution.stderr is not None
@@ -160,31 +176,31 @@ class BackgroundGroups(Evaluator):
         n_groups = grouping.n_groups
         weights = grouping.group_weights
 
-        group_values = grouping.by_feature(attribution.values)  # [K, T, D]
+        group_values = grouping.by_feature(attribution.values)  # [J, T, D]
         values = torch.tensordot(weights, group_values, 1)
         variance = torch.tensordot(weights.square(), grouping.by_feature(attribution.stderr).square(), 1)
-        base = weights @ attribution.base.view(n_groups, -1)
+        base = self.mean_over_groups(index, attribution.base)
         if grouping.unsampled:
-            base_gaps = self.games[index].ends[1].cpu().view(n_groups, -1) - game.ends[1].cpu()  # [K, T]
+            base_gaps = self.games[index].ends[1].cpu().view(n_groups, -1) - game.ends[1].cpu()  # [J, T]
             controls = _control_variates(grouping, game.features.backgrounds, base_gaps)
             values, variance_between_groups = _controlled_mean(group_values, controls)
             variance = variance.lerp(variance_between_groups, grouping.unsampled)
             base = base - weights @ base_gaps
 
         # Each group's R² counts by the variance that it had to explain.
-        spread = weights[:, None] * outputs.var(0).cpu().view(n_groups, -1)  # [K, T]
-        explained = spread * attribution.fidelity.view(n_groups, -1)
+        weighted_variances = weights[:, None] * outputs.var(0).cpu().view(n_groups, -1)  # [J, T]
+        explained = weighted_variances * attribution.fidelity.view(n_groups, -1)
         return replace(
             attribution,
             values=values,
             stderr=(variance + game.precision_variance(values)).sqrt(),
             base=base,
-            fidelity=explained.sum(0) / spread.sum(0).clamp_min(TINY),
+            fidelity=explained.sum(0) / weighted_variances.sum(0).clamp_min(TINY),
             constant=attribution.constant.view(n_groups, -1).all(0),
         )
 
     def _values_by_group(self, masks: Mapping[int, Tensor]) -> dict[int, Tensor]:
-        """From each grouped game's masks `[M, D]` to its outputs `[M, K * T]`."""
+        """From each grouped game's masks `[M, D]` to its outputs `[M, J * T]`."""
         requests: list[_SharedRequest] = []
         for index, rows in masks.items():
             grouping = self._groupings[index]
@@ -211,10 +227,11 @@ class BackgroundGroups(Evaluator):
         means = {index: ends.new_zeros((grouping.n_groups, n_masks, n_targets)) for index in indices}
         step = max(1, _BLOCK_ELEMENTS // masks.numel())
         for start in range(0, len(grouping.backgrounds), step):
-            block = slice(start, start + step)  # of B background rows
+            block = slice(start, start + step)  # of background rows
             groups = grouping.groups[block]
-            reordered = torch.from_numpy(masks.numpy()[:, grouping.orders[groups].numpy()])  # [M, B, D]
-            reordered = reordered.transpose(0, 1).flatten(0, 1).contiguous()  # [B * M, D]
+            # Reordering keeps each mask's size, and so its weight.
+            reordered = torch.from_numpy(masks.numpy()[:, grouping.orders[groups].numpy()])  # [M, rows, D]
+            reordered = reordered.transpose(0, 1).flatten(0, 1).contiguous()  # [rows * M, D]
             backgrounds = grouping.backgrounds[block].repeat_interleave(n_masks)
             evaluated = self._whole.values(dict.fromkeys(indices, reordered), dict.fromkeys(indices, backgrounds))
 
@@ -226,7 +243,7 @@ class BackgroundGroups(Evaluator):
 
 
 def _side_by_side(game: Game, n_groups: int, group_bases: Tensor) -> Game:
-    """The game whose targets are those of K groups, given their outputs with none kept, `[K * T]`."""
+    """The game whose targets are those of J groups, given their outputs with none kept, `[J * T]`."""
     return replace(
         game,
         targets=game.targets * n_groups,
@@ -238,9 +255,9 @@ def _side_by_side(game: Game, n_groups: int, group_bases: Tensor) -> Game:
 
 
 def _control_variates(grouping: _Grouping, backgrounds: Backgrounds, base_gaps: Tensor) -> Tensor:
-    """Numbers for each group, `[K, P]`, whose mean over all background rows is known to be zero.
+    """Numbers for each group, `[J, V]`, whose mean over all background rows is known to be zero.
 
-    `base_gaps` `[K, T]` is each group's output with none kept, less the mean over all rows. Correcting for it restores
+    `base_gaps` `[J, T]` is each group's output with none kept, less the mean over all rows. Correcting for it restores
     the sum of SHAP's values. Correcting for the means of the table's columns makes a linear model exact.
     """
     if backgrounds.covariates is None:
@@ -254,15 +271,15 @@ def _control_variates(grouping: _Grouping, backgrounds: Backgrounds, base_gaps: 
 
 
 def _controlled_mean(group_values: Tensor, controls: Tensor) -> tuple[Tensor, Tensor]:
-    """The mean `[T, D]` of a sample of groups' values `[K, T, D]` and its variance, by control variates `[K, P]`.
+    """The mean `[T, D]` of a sample of groups' values `[J, T, D]` and its variance, by control variates `[J, V]`.
 
     The values are regressed on the controls, and the fit is read where the controls have their true mean, zero.
     """
     n_groups, n_controls = controls.shape
     controls = controls / controls.square().mean(0).sqrt().clamp_min(TINY)
     centred = controls - controls.mean(0)
-    pseudoinverse = torch.linalg.pinv(centred, rtol=_RANK_TOLERANCE)  # [P, K]
-    influence = 1 / n_groups - controls.mean(0) @ pseudoinverse  # [K]: each group's weight in the corrected mean
+    pseudoinverse = torch.linalg.pinv(centred, rtol=_RANK_TOLERANCE)  # [V, J]
+    influence = 1 / n_groups - controls.mean(0) @ pseudoinverse  # [J]: each group's weight in the corrected mean
 
     flat = group_values.flatten(1)
     residuals = flat - flat.mean(0) - centred @ (pseudoinverse @ flat)

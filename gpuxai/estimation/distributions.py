@@ -55,8 +55,10 @@ class UniformSizeDistribution(CoinDistribution):
     def size_weights(self, n_features: int) -> Floats:
         log_chances = np.zeros(n_features + 1)
         if n_features > 2:
-            log_chances[-1] = -math.inf
-        else:  # the other masks fix the line, which would ignore the input; so that counts as one of lime's samples
+            log_chances[-1] = -math.inf  # the last size keeps all, and at least one feature is always hidden
+        else:
+            # With so few features, a line can pass through every other mask and take no account of the whole input.
+            # So that gets the chance that it has in lime, as one sample of 5,000, beside 1 / D for each other size.
             log_chances[-1] = math.log(n_features / _LIME_SAMPLES)
         return _apply_kernel(log_chances, self.kernel_width)
 

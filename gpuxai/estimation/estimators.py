@@ -1,12 +1,11 @@
 """From evaluated masks to attributions, by plain regression or through the surrogate."""
 
-import contextlib
 from collections.abc import Callable, Sequence
 
-import torch
 from torch import Tensor
 
 from gpuxai.core.attribution import Attribution
+from gpuxai.core.checks import is_out_of_memory
 from gpuxai.core.evaluator import Game
 from gpuxai.core.features import Bins, Features
 from gpuxai.estimation import surrogate
@@ -28,7 +27,7 @@ def wants_surrogate(estimator: str, game: Game, n_masks: int) -> bool:
     """
     if estimator == "surrogate" and isinstance(game.features.neighbourhood, Bins):
         raise ValueError("LIME on a table draws new values for each mask, which no surrogate can copy. Use 'auto'.")
-    if n_masks >= 1 << game.n_features:  # every mask is evaluated, so plain regression is exact
+    if game.features.is_enumerated_by(n_masks):  # plain regression is then exact
         return False
     if estimator != "auto":
         return estimator == "surrogate"
@@ -78,13 +77,17 @@ def _attribute_batch(
     fit = regression.fit(outputs)
     refined = None
     if use_surrogate and not isinstance(distribution, BinDistribution):
-        with contextlib.suppress(torch.OutOfMemoryError):  # the model calls are made, and must not be lost
+        try:
             refined = surrogate.refine(distribution, batch, regression, fit, outputs)
             fit = refined.fit
+        except Exception as error:
+            # The model calls are made, and must not be lost for lack of memory. The plain fit then stands.
+            if not is_out_of_memory(error):
+                raise
     if select is not None:
         fit = _keep_selected(regression, fit, [evaluated.game for evaluated in batch], select)
 
-    unchanged = (outputs == outputs[:, :1]) | ~design.real_rows[:, :, None]
+    unchanged = (outputs == outputs[:, :1]) | ~design.valid_rows[:, :, None]
     all_constant = unchanged.all(1).cpu()  # [G, T]
     all_fidelity = regression.fidelity(outputs, fit.residuals).cpu().masked_fill(all_constant, 0)
     all_values = fit.values.cpu()

@@ -9,8 +9,8 @@ Gaussian process predicts logits where it can, and the link turns those back int
 
 One batch may mix these cases, so each is computed for all, and `torch.where` chooses.
 
-Shapes: G inputs, N training masks, B other masks, T targets, and K class logits. The logits are those of the distinct
-targets, then of their chief rivals, and last of all other classes as one.
+The package's docstring has the key to the shapes. The K logits are those of the distinct targets, then of their chief
+rivals, and last of all other classes as one.
 """
 
 from collections.abc import Sequence
@@ -18,23 +18,26 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from gpuxai.core.evaluator import distinct_targets
 from gpuxai.estimation.evaluated import EvaluatedSample
-from gpuxai.estimation.regression import pad, padding_flags
+from gpuxai.estimation.regression import pad, valid_flags
 
 _LEAST_PROBABILITY = 1e-7  # outputs are clipped to this far from 0 and 1, so that their log-odds are finite
 _LEAST_COMPLEMENT = 1e-15  # the same for 1 - p, where p comes from a softmax
 _MINUS_INFINITY = -1e30  # as a logit; it is finite, so that a softmax over nothing but padding is not NaN
 _LEAST_SENSITIVITY = 1e-30  # keeps their mean above zero
 
-# A target is saturated if no row's sensitivity reaches the first, or fewer rows than the second differ from an end.
+# A target is saturated if its sensitivity, p(1 - p), is below this on every row.
 _SATURATED_SENSITIVITY = 1e-6
+# It is also saturated if all but fewer than this many rows have the very output of one of the two ends.
 _LEAST_INFORMATIVE_ROWS = 8
 
 # A row's noise is 1 + _NOISE_GAIN / (its relative sensitivity + _NOISE_SOFTENING): from about 1, up to 21.
 _NOISE_GAIN = 0.2
 _NOISE_SOFTENING = 0.01
 
-_RIVALS_SHARE = 0.6  # of the evidence on which features matter; the targets give the rest
+# When the covariance is learnt, the rivals' margins have this share of the importance, and the targets have the rest.
+_RIVALS_SHARE = 0.6
 
 
 class Link:
@@ -42,27 +45,27 @@ class Link:
 
     Args:
         outputs: `[G, N, T]`, the first N outputs of each sample in `batch`, padded.
-        real_rows: `[G, N]`, false for padding.
+        valid_rows: `[G, N]`, false for padding.
 
     Attributes:
         saturated: `[G, T]` bool, true where the outputs hold too little to learn from.
     """
 
-    def __init__(self, batch: Sequence[EvaluatedSample], outputs: Tensor, real_rows: Tensor) -> None:
+    def __init__(self, batch: Sequence[EvaluatedSample], outputs: Tensor, valid_rows: Tensor) -> None:
         device = outputs.device
         n_rows = outputs.shape[1]
         self._outputs = outputs
         self._logits = pad([evaluated.logits[:n_rows] for evaluated in batch])  # [G, N, K]
         self._has_logits = self._logits.shape[2] > 0  # some game in the batch does
 
-        self._real_rows = real_rows[:, :, None]  # [G, N, 1]
+        self._valid_rows = valid_rows[:, :, None]  # [G, N, 1]
         n_targets = [evaluated.game.n_targets for evaluated in batch]
         n_logits = [evaluated.logits.shape[1] for evaluated in batch]
-        self._real_targets = padding_flags(n_targets, device)[:, None]  # [G, 1, T]
-        self._real_logits = padding_flags(n_logits, device)[:, None]  # [G, 1, K]
+        self._valid_targets = valid_flags(n_targets, device)[:, None]  # [G, 1, T]
+        self._valid_logits = valid_flags(n_logits, device)[:, None]  # [G, 1, K]
         self._target_columns = pad([_logit_columns(evaluated) for evaluated in batch]).to(device)[:, None]  # [G, 1, T]
 
-        self._is_softmax = self._real_logits.any(2, keepdim=True)  # [G, 1, 1]
+        self._is_softmax = self._valid_logits.any(2, keepdim=True)  # [G, 1, 1]
         self._is_probability = ((outputs >= 0) & (outputs <= 1)).all(1, keepdim=True)  # [G, 1, T]
         # The log-odds of a probability, and any other output as it is.
         self._log_odds = torch.where(self._is_probability, outputs.logit(_LEAST_PROBABILITY), outputs)
@@ -71,8 +74,8 @@ class Link:
         sensitivity = torch.where(self._is_probability, outputs * (1 - outputs), 1.0) + _LEAST_SENSITIVITY
         self.saturated = self._is_saturated(sensitivity)
         relative = sensitivity / self._mean_over_rows(sensitivity)
-        summed = (relative * self._real_targets).sum(2, keepdim=True)
-        self._sensitivity = summed / self._real_targets.sum(2, keepdim=True)  # [G, N, 1]; 1 for an average row
+        summed = (relative * self._valid_targets).sum(2, keepdim=True)
+        self._sensitivity = summed / self._valid_targets.sum(2, keepdim=True)  # [G, N, 1]; 1 for an average row
 
     def noise(self) -> Tensor:
         """Each row's relative noise variance, `[G, N]`.
@@ -84,23 +87,25 @@ class Link:
         return noise
 
     def columns(self) -> Tensor:
-        """What the process is to predict, `[G, N, 2T + K]`: the outputs, their log-odds, and the class logits."""
+        """What the process is to predict, `[G, N, P]`: the T outputs, their T log-odds, and the K class logits."""
         return torch.cat([self._outputs, self._log_odds, self._logits], 2)
 
     def fit_targets(self) -> tuple[Tensor, Tensor]:
-        """The columns `[G, N, C]` from which the process learns its covariance, and the importance of each, `[G, C]`.
+        """The columns `[G, N, F]` that the covariance's hyperparameters are fitted to, and their importance `[G, F]`.
 
-        They are the targets' log-odds and, for a softmax, each other class's margin over the first target. Every class
-        responds to the same regions, so those margins are free evidence of which features matter.
+        These fit targets are not what the process predicts. They are the T targets' log-odds and, for a softmax, each
+        class's margin over the first target, so F is T + K. Every class responds to the same regions, so those margins
+        are free evidence of which features matter.
         """
-        target_importance = self._real_targets.double() / self._real_targets.sum(2, keepdim=True)  # [G, 1, T]
+        target_importance = self._valid_targets.double() / self._valid_targets.sum(2, keepdim=True)  # [G, 1, T]
         if not self._has_logits:
             return self._log_odds, target_importance[:, 0]
 
         first_target = self._target_columns[:, :, :1]
         margins = self._logits - self._logits.take_along_dim(first_target, 2)  # [G, N, K]
-        # A rival counts by its mean share of the probability that the first target leaves, on the sensitive rows.
-        is_rival = self._real_logits.scatter(2, first_target, False)  # [G, 1, K]
+        # Every class but the first target is a rival. Its importance is its share of all the rivals' probability,
+        # averaged over the rows, with more weight on the sensitive ones.
+        is_rival = self._valid_logits.scatter(2, first_target, False)  # [G, 1, K]
         rival_shares = self._logits.masked_fill(~is_rival, _MINUS_INFINITY).softmax(2)
         rival_importance = self._mean_over_rows(rival_shares * self._sensitivity) * is_rival
 
@@ -109,9 +114,9 @@ class Link:
         return columns, importance[:, 0]
 
     def output_terms(self, predicted: Tensor) -> Tensor:
-        """From predictions of `columns()`, `[G, B, 2T + K]`, to four terms for each output, `[G, B, T, 4]`.
+        """From predictions of `columns()`, `[G, B, P]`, to four terms for each output, `[G, B, T, 4]`.
 
-        The first term is the output as the link gives it. The others are corrections, which calibration adds in the
+        The first term is the output as the link gives it. The others are adjustments, which calibration adds in the
         amounts that fit best. They move it towards the prediction that used no link; and, to first order, they shift
         and stretch its log-odds. All three are zero for an output that is no probability.
         """
@@ -130,7 +135,7 @@ class Link:
         """`[G, B, T]`: from the softmax of `logits` `[G, B, K]` for a game that has them, or else `log_odds`."""
         if not self._has_logits:
             return log_odds
-        log_probabilities = logits.masked_fill(~self._real_logits, _MINUS_INFINITY).log_softmax(2)
+        log_probabilities = logits.masked_fill(~self._valid_logits, _MINUS_INFINITY).log_softmax(2)
         log_p = log_probabilities.take_along_dim(self._target_columns, 2)
         complement = (-log_p.expm1()).clamp_min(_LEAST_COMPLEMENT)  # 1 - p, exact even where p is nearly 1
         return torch.where(self._is_softmax, log_p - complement.log(), log_odds)
@@ -139,14 +144,14 @@ class Link:
         """`[G, T]`: no probability is measurably away from 0 or 1, or nearly every output equals one of the ends."""
 
         def n_rows_unlike(end: int) -> Tensor:
-            return ((self._outputs != self._outputs[:, end, None]) & self._real_rows).sum(1)
+            return ((self._outputs != self._outputs[:, end, None]) & self._valid_rows).sum(1)
 
         n_informative = torch.minimum(n_rows_unlike(0), n_rows_unlike(1))
         return (sensitivity < _SATURATED_SENSITIVITY).all(1) | (n_informative < _LEAST_INFORMATIVE_ROWS)
 
     def _mean_over_rows(self, columns: Tensor) -> Tensor:
-        """From `[G, N, C]` to `[G, 1, C]`, without the padding."""
-        return (columns * self._real_rows).sum(1, keepdim=True) / self._real_rows.sum(1, keepdim=True)
+        """From `[G, N, ...]` to `[G, 1, ...]`, without the padding."""
+        return (columns * self._valid_rows).sum(1, keepdim=True) / self._valid_rows.sum(1, keepdim=True)
 
 
 def _logit_columns(evaluated: EvaluatedSample) -> Tensor:
@@ -154,5 +159,5 @@ def _logit_columns(evaluated: EvaluatedSample) -> Tensor:
     targets = evaluated.game.targets
     if not evaluated.logits.shape[1]:
         return torch.zeros(len(targets), dtype=torch.long)
-    columns = {target: column for column, target in enumerate(dict.fromkeys(targets))}
+    columns = {target: column for column, target in enumerate(distinct_targets(targets))}
     return torch.tensor([columns[target] for target in targets], dtype=torch.long)

@@ -21,10 +21,12 @@ _LEAST_GAIN = 0.005  # of the whole variance, for a split to be worth reading
 _ROUNDING_GAIN = 1e-24  # of the squared prediction; a smaller gain may be rounding alone
 _EMPTY_SHARE = 1e-9  # of a node's weight; a side with less counts as empty
 _OWN_GAIN_WEIGHT = 0.25  # of two splits that lead to equally good ones, this prefers the one that is better by itself
+_LEVELS_SEARCHED = 2  # a split is judged together with the best next ones
+_SPLITS_PER_FEATURE = 3  # the test against chance counts each feature's split this often; a margin, and not derived
 _N_FOLDS = 4  # of the cross-validation that gives a tree's fidelity
 
 
-def _pair_sums(masks: Tensor, weights: Tensor, centre: Tensor | float = 0.0) -> Tensor:
+def _product_sums(masks: Tensor, weights: Tensor, centre: Tensor | float = 0.0) -> Tensor:
     """Σ weight·(zᵢ - centreᵢ)(zⱼ - centreⱼ) over the masks z `[M, D]`, as `[D, D]`.
 
     With no centre, that is the weight of the masks that keep both i and j, and the diagonal is of those that keep i.
@@ -38,56 +40,59 @@ def _pair_sums(masks: Tensor, weights: Tensor, centre: Tensor | float = 0.0) -> 
 
 
 def interactions(sample: Sample, outputs: Tensor, most: int) -> tuple[Interaction, ...]:
-    """Up to `most` pairs of features that act together on `outputs` `[M]`, strongest first.
+    """Up to `most` edges whose two features act together on `outputs` `[M]`, strongest first.
 
     This is forward selection. Each step adds to the line the product of two features that best matches its residuals,
-    and refits. The search ends at a pair that chance could explain, given how many pairs there are to choose from.
+    and refits. Any two features may form an edge here, and not only neighbours. The search ends at an edge that chance
+    could explain, given how many there are to choose from.
     """
     design = Design.of([sample], constrained=False, device=outputs.device)
     masks = design.masks[0]
     weights = design.weights[0] / design.weights.sum()
     n_masks, n_features = masks.shape
-    keep_chances = _pair_sums(masks, weights).diagonal()
+    keep_chances = _product_sums(masks, weights).diagonal()
     variances = keep_chances * (1 - keep_chances)
     product_variances = torch.outer(variances, variances).clamp_min(_LEAST_PRODUCT_VARIANCE)
 
     negligible = _NEGLIGIBLE_INTERACTION * float(outputs.std())
-    # The greatest of n standard normals is about √(2·log n). This n is twenty times the D² / 2 pairs, for a margin.
+    # The greatest of n standard normals is about √(2·log n). This n is twenty times the D² / 2 edges, for a margin.
     z_by_chance = math.sqrt(2 * math.log(10 * n_features**2))
     most = min(most, math.comb(n_features, 2))
-    if not sample.complete:  # half of the sample's pairs of masks stay free, to measure the errors
+    if not sample.complete:
+        # Of the M / 2 pairs of masks, D go to fix the slopes. Edges may use half of the rest, and the other half is
+        # left to measure the errors.
         most = min(most, n_masks // 4 - n_features // 2)
 
-    pairs: list[tuple[int, int]] = []
+    edges: list[tuple[int, int]] = []
     accepted: list[Interaction] = []
     fit = Regression(design).fit(outputs[None, :, None])
-    while len(pairs) < most:
-        covariances = _pair_sums(masks, weights * fit.residuals[0, :, 0], keep_chances)
+    while len(edges) < most:
+        covariances = _product_sums(masks, weights * fit.residuals[0, :, 0], keep_chances)
         gains = (covariances.square() / product_variances).triu(1)
-        for pair in pairs:
-            gains[pair] = 0
+        for edge in edges:
+            gains[edge] = 0
         if not gains.any():
             break
-        pairs.append(divmod(int(gains.argmax()), n_features))
+        edges.append(divmod(int(gains.argmax()), n_features))
 
-        fit = _fit_with_products(design, pairs, outputs)
+        fit = _fit_with_products(design, edges, outputs)
         values = fit.values[0, 0, n_features:].tolist()
         stderrs = fit.variance[0, 0, n_features:].sqrt().tolist()
         if abs(values[-1]) <= z_by_chance * stderrs[-1] + negligible:
             break
-        accepted = list(map(Interaction, pairs, values, stderrs))
+        accepted = list(map(Interaction, edges, values, stderrs))
 
-    # A pair that only stood in for a later one has nothing left.
+    # An edge that only stood in for a later one has nothing left.
     remaining = [interaction for interaction in accepted if abs(interaction.value) > negligible]
     return tuple(sorted(remaining, key=lambda interaction: -abs(interaction.value)))
 
 
-def _fit_with_products(design: Design, pairs: list[tuple[int, int]], outputs: Tensor) -> Fit:
-    """The fit on one input's D features, followed by a feature for each pair that is kept when both of its are."""
+def _fit_with_products(design: Design, edges: list[tuple[int, int]], outputs: Tensor) -> Fit:
+    """The fit on one input's D features, followed by a feature for each edge, which is kept when both of its are."""
     masks = design.masks[0]
-    products = torch.stack([masks[:, first] & masks[:, second] for first, second in pairs], 1)
+    products = torch.stack([masks[:, first] & masks[:, second] for first, second in edges], 1)
     wider = torch.cat([masks, products], 1)[None]
-    wider_design = replace(design, masks=wider, real_features=torch.ones_like(wider[:, 0]))
+    wider_design = replace(design, masks=wider, valid_features=torch.ones_like(wider[:, 0]))
     return Regression(wider_design).fit(outputs[None, :, None])
 
 
@@ -129,9 +134,13 @@ def _grow(
     gains, gains_ahead, can_split = _split_gains(masks, weights, weighted_residuals, look_ahead=depth > 1)
     best = int(((gains_ahead + gains * _OWN_GAIN_WEIGHT) * can_split).argmax())
     gain_by_chance = 0.0
-    if is_sampled:  # the best of n useless splits gains about 2·log n times what one does, at each level searched
+    if is_sampled:
+        # A useless split's gain is a scaled square of a normal, and the greatest of n such squares is about 2·log n
+        # times their mean. Each level that was searched can gain that much by chance.
         useless_gain = float(weighted_residuals.square().sum() / total_weight)
-        gain_by_chance = useless_gain * 2 * min(depth, 2) * math.log(3 * masks.shape[1])
+        n_levels = min(depth, _LEVELS_SEARCHED)
+        n_splits = _SPLITS_PER_FEATURE * masks.shape[1]
+        gain_by_chance = useless_gain * 2 * n_levels * math.log(n_splits)
     if not can_split[best] or gains_ahead[best] <= max(least_gain, gain_by_chance):
         return unsplit
 
@@ -160,8 +169,8 @@ def _split_gains(
         return torch.where(weight > _EMPTY_SHARE * total_weight, residual_sum.square() / weight, 0.0)
 
     # The weight and the sum of weighted residuals of the masks that keep both i and j, [D, D], and that keep i, [D].
-    both_weight = _pair_sums(masks, weights)
-    both_sum = _pair_sums(masks, weighted_residuals)
+    both_weight = _product_sums(masks, weights)
+    both_sum = _product_sums(masks, weighted_residuals)
     kept_weight = both_weight.diagonal()
     kept_sum = both_sum.diagonal()
     can_split = (kept_weight > _EMPTY_SHARE * total_weight) & (kept_weight < (1 - _EMPTY_SHARE) * total_weight)

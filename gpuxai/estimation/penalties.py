@@ -11,7 +11,9 @@ from gpuxai.estimation.sampling import MaskDistribution
 # The masks from which the lasso measures the features' covariance. They cost no model calls.
 _LEAST_MASKS = 1 << 14
 _MASKS_PER_FEATURE = 16
-_LASSO_STEPS = 500  # features under a coin are nearly independent, so each step gains a digit or so
+# A fixed number of steps is enough. Where a coin keeps each feature, the features are nearly uncorrelated, so their
+# covariance is well conditioned and each step cuts the remaining error about tenfold.
+_LASSO_STEPS = 500
 
 
 def lasso(distribution: MaskDistribution, features: Features, values: Tensor, alpha: float) -> Tensor:
@@ -33,8 +35,10 @@ def lasso(distribution: MaskDistribution, features: Features, values: Tensor, al
 def least_angle(values: Tensor, k: int) -> Tensor:
     """Shapley values `[T, D]`, refitted on the features that `k` steps of least-angle regression choose.
 
-    shap poses that regression on each mask twice, as it is and less one. Under the Shapley weights every two of
-    those columns have the same correlation, and so the refit shares what was dropped equally.
+    shap gives that regression two rows for each mask z: z itself, for the output's change from none kept, and z - 1,
+    for its change from all kept. Over those rows, under the Shapley weights, every two features have the same
+    correlation, so the Gram matrix is known without any masks. By the same symmetry the refit, which must keep the
+    values' sum, shares the dropped features' values equally among the chosen ones.
     """
     from sklearn.linear_model import lars_path_gram
 

@@ -1,6 +1,6 @@
 """Weighted least squares of outputs on masks, in closed form, for several inputs and targets at once.
 
-Shapes: G inputs, M masks for each, D features, T targets, and B masks in a block. All arithmetic is float64.
+The package's docstring has the key to the shapes. All arithmetic is float64.
 
 Write x for a mask's row of the design matrix, y for its centred output, and w for its weight; the weights sum to 1.
 
@@ -12,7 +12,8 @@ The fit comes in two kinds, which differ in how a mask z that keeps k features, 
 * SHAP's is *constrained* to pass through v(none) and v(all), so its values sum to Δ = v(all) - v(none). Giving each
   feature Δ/D meets that constraint. What remains is to regress y = v(z) - v(none) - Δ·k/D on x = z - k/D.
 
-Nothing here waits for the device. Masks are converted in blocks, so memory beyond the masks and outputs is bounded.
+This module reads nothing back from the GPU. Masks are converted in blocks, so memory beyond the masks and outputs is
+bounded.
 """
 
 from collections.abc import Iterator, Sequence
@@ -29,9 +30,9 @@ TINY = 1e-300  # a floor for float64 divisors, so that 0 / 0 gives 0
 _BLOCK_ELEMENTS = {"cpu": 1 << 18, "cuda": 1 << 24}  # of masks in float64 at a time
 _LEAST_PAIRS_PER_BLOCK = 128
 _JITTER = 1e-13  # of the Gram matrix's mean diagonal; it lets a singular one be factorised
-# For the determinant of `_held_out_residuals`: below the first, the pair is taken to fix a slope all by itself.
+# A pair whose determinant in `_leave_pair_out_by_leverage` is below this is taken to fix a slope all by itself.
 _INDISPENSABLE_DETERMINANT = 1e-6
-_LEAST_DETERMINANT = 1e-12
+_LEAST_DETERMINANT = 1e-12  # a floor for that determinant as a divisor
 
 
 def pad(tensors: Sequence[Tensor]) -> Tensor:
@@ -48,8 +49,8 @@ def pad(tensors: Sequence[Tensor]) -> Tensor:
     return stacked
 
 
-def padding_flags(lengths: Sequence[int], device: torch.device) -> Tensor:
-    """For axes of these G lengths, padded to the longest: `[G, longest]`, true where an entry is not padding."""
+def valid_flags(lengths: Sequence[int], device: torch.device) -> Tensor:
+    """Which entries are valid, `[G, longest]`, when G axes of these lengths are padded to the longest."""
     return pad([torch.ones(length, dtype=torch.bool) for length in lengths]).to(device)
 
 
@@ -63,8 +64,8 @@ class Design:
     masks: Tensor  # [G, M, D] bool
     weights: Tensor  # [G, M]
     unsampled: Tensor  # [G, M / 2]: of all the pairs with this pair's sizes, the share that was not drawn
-    real_rows: Tensor  # [G, M] bool: not padding
-    real_features: Tensor  # [G, D] bool: not padding
+    valid_rows: Tensor  # [G, M] bool: not padding
+    valid_features: Tensor  # [G, D] bool: not padding
     constrained: bool  # the fit must pass through the outputs of the first pair
 
     @staticmethod
@@ -73,8 +74,8 @@ class Design:
             masks=pad([sample.masks for sample in samples]).to(device),
             weights=pad([sample.weights for sample in samples]).to(device),
             unsampled=pad([sample.unsampled for sample in samples]).to(device),
-            real_rows=padding_flags([sample.masks.shape[0] for sample in samples], device),
-            real_features=padding_flags([sample.masks.shape[1] for sample in samples], device),
+            valid_rows=valid_flags([sample.masks.shape[0] for sample in samples], device),
+            valid_features=valid_flags([sample.masks.shape[1] for sample in samples], device),
             constrained=constrained,
         )
 
@@ -96,8 +97,8 @@ class Regression:
 
     def __init__(self, design: Design) -> None:
         self.design = design
-        self._real_features = design.real_features.double()[:, None]  # [G, 1, D]: 1, or 0 for padding
-        self._n_features = self._real_features.sum(2, keepdim=True)  # [G, 1, 1]
+        self._valid_features = design.valid_features.double()[:, None]  # [G, 1, D]: 1, or 0 for padding
+        self._n_features = self._valid_features.sum(2, keepdim=True)  # [G, 1, 1]
         total_weight = design.weights.sum(1, keepdim=True).clamp_min(TINY)
         self._weights = (design.weights / total_weight)[:, :, None]  # [G, M, 1]
 
@@ -108,7 +109,7 @@ class Regression:
         else:
             self._mean_mask = sum(self._weights[:, rows].mT @ masks for rows, masks in self._mask_blocks())  # [G, 1, D]
 
-        self._inverse_gram = _invert(self._gram())  # [G, D, D]
+        self._inverse_gram = _invert_gram(self._gram())  # [G, D, D]
 
     def solve(self, outputs: Tensor) -> tuple[Tensor, Tensor]:
         """The values `[G, T, D]` and base `[G, T]` alone, which is quicker than `fit`."""
@@ -124,7 +125,7 @@ class Regression:
         """
         responses = self._responses(outputs)  # [G, M, T]
         slopes = self._slopes(responses)  # [G, T, D]
-        spread = (self._weights.mT @ responses.square()).sqrt()  # [G, 1, T]: the responses' root mean square
+        root_mean_square = (self._weights.mT @ responses.square()).sqrt()  # [G, 1, T]
         is_sampled = (self.design.unsampled > 0).any(1)[:, None, None]  # [G, 1, 1]: some masks were not drawn
 
         variance = torch.zeros_like(slopes)
@@ -135,18 +136,20 @@ class Regression:
             in_sample = responses[:, rows] - x @ slopes.mT  # [G, B, T]
             # An intercept is the weighted mean, so each row moves it by its weight.
             intercept_influence = torch.zeros_like(weights) if self.design.constrained else weights
-            held_out, determinant = _held_out_residuals(in_sample, x, influence, intercept_influence)
+            held_out, determinant = _leave_pair_out_by_leverage(in_sample, x, influence, intercept_influence)
 
             # A pair that alone fixes a slope is fitted exactly, and the fit without it does not exist. As its error
-            # cannot be seen, assume that the line explains none of it: its residuals are +spread and -spread.
+            # cannot be seen, assume that the line explains none of it: each residual is as large as a typical response.
             indispensable = determinant < _INDISPENSABLE_DETERMINANT  # [G, B, 1]
-            held_out = torch.where(indispensable, spread, held_out)
+            held_out = torch.where(indispensable, root_mean_square, held_out)
             residuals[:, rows] = torch.where(is_sampled, held_out, in_sample)
 
             # In-sample residuals understate the error, and held-out ones overstate it. This scaling lies between
             # them, as the HC2 correction for leverage does for single rows.
             pair_sum, pair_difference = _sum_and_difference(held_out * determinant.clamp_min(0).sqrt())
-            pair_difference = torch.where(indispensable[:, ::2], 2 * spread, pair_difference)
+            # That scaling takes an indispensable pair's residuals to about zero. For the variance they are put back
+            # with opposite signs, since it is mainly a pair's difference that moves the slopes.
+            pair_difference = torch.where(indispensable[:, ::2], 2 * root_mean_square, pair_difference)
             self._add_variance(variance, rows, influence, pair_sum, pair_difference)
 
         values, base = self._values_and_base(outputs, slopes)
@@ -177,7 +180,7 @@ class Regression:
         """The same blocks of the design matrix x, `[G, B, D]`. Padded features stay zero."""
         for rows, masks in self._mask_blocks():
             if self.design.constrained:
-                yield rows, masks.addcmul_(self._share_kept[:, rows], self._real_features, value=-1)
+                yield rows, masks.addcmul_(self._share_kept[:, rows], self._valid_features, value=-1)
             else:
                 yield rows, masks.sub_(self._mean_mask)
 
@@ -196,8 +199,8 @@ class Regression:
         scale = diagonal.sum(1)[:, None, None] / self._n_features
         scale = torch.where(scale > 0, scale, 1.0)
         if self.design.constrained:  # each x sums to zero, which leaves the direction (1, ..., 1) empty
-            gram += scale * self._real_features.mT * self._real_features / self._n_features
-        is_padding = 1 - self._real_features
+            gram += scale * self._valid_features.mT * self._valid_features / self._n_features
+        is_padding = 1 - self._valid_features
         diagonal.add_((scale * (is_padding + _JITTER))[:, 0])
         return gram
 
@@ -219,14 +222,14 @@ class Regression:
         moments = cast(Tensor, sum(weighted[:, rows].mT @ x for rows, x in self._design_blocks()))  # Σ w·y·x
         slopes = moments @ self._inverse_gram
         if self.design.constrained:  # they sum to zero but for rounding, which this removes
-            slopes = slopes - slopes.sum(2, keepdim=True) / self._n_features * self._real_features
+            slopes = slopes - slopes.sum(2, keepdim=True) / self._n_features * self._valid_features
         return slopes
 
     def _values_and_base(self, outputs: Tensor, slopes: Tensor) -> tuple[Tensor, Tensor]:
         """Put back what was taken from the masks and the outputs to make x and y."""
         if self.design.constrained:
             difference = (outputs[:, :1] - outputs[:, 1:2]).mT  # [G, T, 1]: Δ
-            return slopes + difference / self._n_features * self._real_features, outputs[:, 1]
+            return slopes + difference / self._n_features * self._valid_features, outputs[:, 1]
         mean_output = (self._weights.mT @ outputs)[:, 0]
         return slopes, mean_output - (slopes * self._mean_mask).sum(2)
 
@@ -254,8 +257,11 @@ class Regression:
             add(unsampled * residual_sum * residual_difference, influence_sum * influence_difference, 0.5)
 
 
-def _invert(gram: Tensor) -> Tensor:
-    """By Cholesky: if gram = L·Lᵀ, its inverse is L⁻ᵀ·L⁻¹. Unlike `cholesky`, `cholesky_ex` waits for no device."""
+def _invert_gram(gram: Tensor) -> Tensor:
+    """By Cholesky: if gram = factor·factorᵀ, its inverse is factor⁻ᵀ·factor⁻¹.
+
+    Unlike `cholesky`, `cholesky_ex` reads no error code back from the GPU.
+    """
     identity = torch.eye(gram.shape[1], dtype=gram.dtype, device=gram.device)
     factor = torch.linalg.cholesky_ex(gram).L
     inverse_factor: Tensor = torch.linalg.solve_triangular(factor, identity, upper=False)
@@ -274,19 +280,20 @@ def _partner(rows: Tensor) -> Tensor:
     return torch.unflatten(rows, 1, (-1, 2)).flip(2).flatten(1, 2)
 
 
-def _held_out_residuals(
+def _leave_pair_out_by_leverage(
     residuals: Tensor, x: Tensor, influence: Tensor, intercept_influence: Tensor
 ) -> tuple[Tensor, Tensor]:
     """The residuals `[G, B, T]` that each pair would have if it were left out of the fit, without refitting.
 
-    This is the leave-one-out shortcut, r / (1 - leverage), for two rows at once: (I - H)⁻¹·r. H is the pair's 2 by 2
-    block of the hat matrix, whose entry (i, j) is how row j's output moves row i's fitted value.
+    This is the leave-one-out shortcut, r / (1 - leverage), for two rows at once: (I - hat)⁻¹·r. Here hat is the pair's
+    2 by 2 block of the hat matrix, whose entry (i, j) is how row j's output moves row i's fitted value. It is not
+    symmetric, as the two rows may differ in weight.
 
-    Also returns det(I - H) for each row, `[G, B, 1]`. It is 1 for a pair with no leverage, and 0 for a pair that the
+    Also returns det(I - hat) for each row, `[G, B, 1]`. It is 1 for a pair with no leverage, and 0 for a pair that the
     fit always passes through.
     """
-    one_minus_leverage = 1 - (x * influence).sum(2, keepdim=True) - intercept_influence  # 1 - H[row, row]
-    cross = (x * _partner(influence)).sum(2, keepdim=True) + _partner(intercept_influence)  # H[row, partner]
+    one_minus_leverage = 1 - (x * influence).sum(2, keepdim=True) - intercept_influence  # 1 - hat[row, row]
+    cross = (x * _partner(influence)).sum(2, keepdim=True) + _partner(intercept_influence)  # hat[row, partner]
     # Cramer's rule.
     determinant = one_minus_leverage * _partner(one_minus_leverage) - cross * _partner(cross)
     numerator = torch.addcmul(_partner(one_minus_leverage) * residuals, cross, _partner(residuals))

@@ -66,7 +66,9 @@ def estimate_with_samples(
 ) -> list[Estimate]:
     """As `estimate`, for a caller that fits something more to the same model calls.
 
-    The evaluator's games are taken as they are, so all backgrounds of a game are shown the same masks.
+    This does not group backgrounds itself. With a plain evaluator, all backgrounds of a game see the same masks, and
+    each sample holds the whole game's outputs. With the `BackgroundGroups` that `estimate` may pass, the attributions
+    are merged, but the samples still hold the groups' outputs side by side.
     """
     games = evaluator.games
     n_masks = {}  # by unfinished game: the size of its sample in the coming round
@@ -89,7 +91,9 @@ def estimate_with_samples(
             if isinstance(evaluator, BackgroundGroups):
                 attribution = evaluator.merge(index, attribution, evaluated.outputs)
             if options.tolerance is not None and attribution.stop != "enumerated":
-                error = _worst_error(attribution, evaluated.outputs)
+                error = _worst_error(attribution)
+                if _barely_moved(evaluator, index, evaluated.outputs):
+                    error = math.inf
                 budget = options.budgets[index]
                 if error <= options.tolerance:
                     attribution = replace(attribution, stop="tolerance")
@@ -113,7 +117,10 @@ class _KnownOutputs:
             self._logits = {index: evaluator.end_logits(index) for index in range(len(evaluator.games))}
 
     def extend_to(self, samples: Mapping[int, Sample]) -> list[EvaluatedSample]:
-        """Evaluate the masks that each game's sample has beyond those already known."""
+        """Evaluate the masks that each game's sample has beyond those already known.
+
+        Each sample must begin with the game's last one, which `_first_round` ensures.
+        """
         new_masks = {}
         new_keys = {}
         for index, sample in samples.items():
@@ -122,6 +129,8 @@ class _KnownOutputs:
             if sample.keys is not None:
                 new_keys[index] = sample.keys[n_known:]
 
+        # Only LIME on a table has keys. It has no background rows to name, so its evaluator reads `backgrounds` as
+        # the seed of each mask's random feature values.
         for index, new in self._evaluator.evaluate(new_masks, outputs=self._names, backgrounds=new_keys).items():
             self._outputs[index] = torch.cat([self._outputs[index], new["values"]])
             if index in self._logits:
@@ -136,6 +145,11 @@ class _KnownOutputs:
 
 
 def _first_round(n_features: int, budget: int, tolerance: float | None) -> int:
+    """The masks of the first round.
+
+    A sample of fewer than `safe_budget` masks may have been drawn again, so a larger one need not begin with it. A
+    first round is therefore that small only if it spends the whole budget, and so is also the last.
+    """
     if tolerance is None:
         return budget
     return min(budget, max(_LEAST_FIRST_ROUND, safe_budget(n_features)))
@@ -148,19 +162,23 @@ def _next_round(n_masks: int, excess: float) -> int:
     return math.ceil(n_masks * growth)
 
 
-def _worst_error(attribution: Attribution, outputs: Tensor) -> float:
-    """The greatest ‖stderr‖ / ‖values‖ of any target, or infinity if the error bars cannot be believed."""
-    n_targets = len(attribution.values)
-    if attribution.stderr is None or _barely_moved(outputs[:, :n_targets]):
+def _worst_error(attribution: Attribution) -> float:
+    """The greatest ‖stderr‖ / ‖values‖ of any target, or infinity if there are no error bars."""
+    if attribution.stderr is None:
         return math.inf
     return float(relative_error(attribution.values, attribution.stderr).max())
 
 
-def _barely_moved(outputs: Tensor) -> bool:
-    """Whether the sampled outputs `[M, T]` span almost nothing beside the gap between the game's ends.
+def _barely_moved(evaluator: Evaluator, index: int, outputs: Tensor) -> bool:
+    """Whether game `index`'s sampled outputs, `[M, T]` or `[M, J * T]`, span almost nothing beside its ends' gap.
 
     The masks that decide the output have then not been drawn yet, and error bars cannot show what no mask met.
     """
     sampled_range = outputs[2:].amax(0) - outputs[2:].amin(0)
     gap = (outputs[0] - outputs[1]).abs()
+    if isinstance(evaluator, BackgroundGroups):
+        # Each group is measured by itself first. In any one row the groups saw different masks, so the mean of their
+        # outputs is no output of the whole game, and their movements could cancel in it.
+        sampled_range = evaluator.mean_over_groups(index, sampled_range)
+        gap = evaluator.mean_over_groups(index, gap)
     return bool((sampled_range < _LEAST_MOVEMENT * gap).any() or not sampled_range.any())

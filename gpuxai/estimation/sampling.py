@@ -32,9 +32,9 @@ _MOST_ATTEMPTS = 21  # at a small sample that determines every slope
 _SPARE_MASKS = 8  # drawn beyond those wanted, since some may be repeats
 _ENDLESS_BITS = 60  # a stratum of 2^60 pairs is never used up, so none need be counted further
 _LEAST_RATE = 1e-200  # a size whose weight underflows must still be reached when every mask is wanted
-# `draw_independent` raises a rare chance to the first of these, or less if that would turn more features of a mask
-# than the second.
+# `draw_independent` draws the rare side of a feature, kept or hidden, with at least this chance.
 _RARE_CHANCE = 0.02
+# With many features that floor is lowered, so that on average it changes no more than this many features of a mask.
 _RARE_FEATURES_PER_MASK = 0.5
 
 

@@ -13,7 +13,11 @@ from gpuxai.estimation.sampling import LEAST_CHANCE
 
 
 def exact_gram(distribution: AnyDistribution, features: Features) -> Tensor:
-    """The features' covariance under a distribution, `[D, D]`. A sample's own would only add noise to the choice."""
+    """The features' covariance under a distribution, `[D, D]`. A sample's own would only add noise to the choice.
+
+    Unless the distribution is a `BinDistribution`, its weights must depend on a mask's size alone. For a
+    `CustomKernelDistribution` the result would leave out the kernel.
+    """
     if isinstance(distribution, BinDistribution):
         chances = distribution.keep_chances(features).clamp(LEAST_CHANCE, 1 - LEAST_CHANCE)
         return torch.diag(chances * (1 - chances))

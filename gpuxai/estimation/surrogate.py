@@ -5,8 +5,9 @@ has, its calls are free. Values are linear in the game, so the surrogate can ser
 
     values(game) = values(surrogate) + values(game - surrogate)
 
-The first term is estimated on very many free masks. Only the second rests on the real calls, and it is small if the
-surrogate is good. `refine` takes these steps, and never waits for the device:
+The first term is estimated on very many *free masks*, which only the surrogate is asked about. Only the second rests
+on the model's calls, and it is small if the surrogate is good. `refine` takes these steps, and reads nothing back
+from the GPU:
 
 1. Learn the surrogate from the evaluated masks.
 2. Attribute it, by plain regression on free masks.
@@ -14,7 +15,7 @@ surrogate is good. `refine` takes these steps, and never waits for the device:
 4. Estimate the variance of the result.
 5. Blend the result with the plain fit, by which has less variance.
 
-Shapes: G inputs, M evaluated masks, of which the first N train the surrogate, D features, and T targets.
+The package's docstring has the key to the shapes.
 """
 
 from collections.abc import Sequence
@@ -32,16 +33,20 @@ from gpuxai.estimation.regression import TINY, Design, Fit, Regression
 from gpuxai.estimation.sampling import MaskDistribution
 
 # Step 1.
-_MOST_TRAINING_ROWS = 2048  # the factorisation is cubic in these; later rows still count in step 3
-_CALIBRATION_RIDGE = 10  # times one row's mean squared error: a prior variance of 1/10 on each correction
+# The factorisation is cubic in the training rows. Later rows still count in step 3.
+_MOST_TRAINING_ROWS = 2048  # must be even, so that no pair is split
+_CALIBRATION_RIDGE = 10  # times one row's mean squared error: a prior variance of 1/10 on each adjustment's amount
 
-# Step 2.
+# Step 2. The free masks that are wanted, and three limits on that number.
+_FREE_MASKS_PER_CALL = 32  # so that their sampling error is small beside that of the evaluated masks
 MOST_FREE_MASKS = 1 << 18
-_FREE_MASKS_PER_CALL = 32  # so that their sampling error is small beside that of the real calls
-_LEAST_FREE_MASKS_PER_FEATURE = 8
-_FREE_MASKS_STEP = 16_384  # their number is a multiple of this, so that inputs share cached samples
 _MOST_FREE_MASK_ELEMENTS = 1 << 26  # masks times features
 _MOST_FREE_OUTPUTS = 1 << 24  # masks times targets
+# The number is then rounded to whole steps, so that inputs share a sample where it is small enough for `draw` to
+# cache. It is at least one step, and at least so many for each feature. The rounding and both floors override the
+# limits above.
+_FREE_MASKS_STEP = 16_384
+_LEAST_FREE_MASKS_PER_FEATURE = 8
 _FREE_SEED = 1 << 40  # far from any that a user would choose, so that the free masks are not the evaluated ones
 
 # Step 3.
@@ -50,7 +55,7 @@ _SIGNAL_TO_NOISE_FOR_TRUST = 1.5  # a correction whose square exceeds this many 
 
 # Step 4. These are not derived. They were set on the accuracy benchmark's tuning games, and checked on the others.
 _UNTRUSTED_VARIANCE = 0.45  # the share of the residuals' variance that remains at no trust, with many masks
-_LEAST_FREEDOM = 0.25  # a floor for the share of pairs that is left over once the D slopes are fixed
+_LEAST_SPARE_SHARE = 0.25  # a floor for the share of the pairs that are left over once the D slopes are fixed
 _SHRINKAGE_VARIANCE = 0.2  # the most that shrinkage adds to a value's variance, as a share of its square
 
 # Step 5.
@@ -118,8 +123,10 @@ def refine(
     # Step 2.
     surrogate_fit = _attribute_surrogate(surrogate, distribution, batch, ends=outputs[:, :2])
 
-    # Step 3. A size of mask that was drawn in full needs no estimate: there the in-sample residuals put the true
-    # outputs in place of the surrogate's. The held-out residuals stand for the masks that were not drawn.
+    # Step 3. Each row stands for masks of its size, of which the share `unsampled` was not drawn. For the share that
+    # was drawn, the surrogate's error is known: it is the in-sample residual, and is added in full. For the rest it
+    # can only be estimated, by the held-out residual, which is added as far as it is trusted. Each row mixes the two
+    # by those shares, so a size that was drawn in full gets the model's outputs in place of the surrogate's.
     residual_fit = regression.fit(held_out)
     trust = _trust(design, residual_fit)  # [G, T]
     unsampled = design.unsampled.repeat_interleave(2, 1)[:, :, None]  # [G, M, 1]
@@ -154,7 +161,7 @@ class Surrogate:
 
     def __init__(self, batch: Sequence[EvaluatedSample], design: Design, outputs: Tensor) -> None:
         rows = slice(_MOST_TRAINING_ROWS)
-        self._link = Link(batch, outputs[:, rows], design.real_rows[:, rows])
+        self._link = Link(batch, outputs[:, rows], design.valid_rows[:, rows])
         training = TrainingSet.of([evaluated.game for evaluated in batch], design, self._link.noise())
         fit_targets, importance = self._link.fit_targets()
         self._process = GaussianProcess(training, fit_targets, importance, self._link.columns())
@@ -185,7 +192,8 @@ class Surrogate:
         """The true outputs `[G, M, T]` less the surrogate's, on all the evaluated masks: in sample, and held out.
 
         The surrogate fits its training rows too well for their residuals to show its error elsewhere. A held-out
-        residual does show it, as it is from the process without that row's pair. Later rows are held out already.
+        residual comes much closer, as the row's pair is left out of the process's solve. It is still a little
+        optimistic, since the hyperparameters and the calibration saw that pair. Rows past the first N are unseen.
         """
         n_training_rows = self._held_out.shape[1]
         in_sample = outputs - self(masks)
@@ -199,20 +207,20 @@ class Surrogate:
 def _calibrate(terms: Tensor, outputs: Tensor, weights: Tensor) -> Tensor:
     """How much to take of each of the link's held-out terms `[G, N, T, 4]`, as `[G, 1, T, 4]`.
 
-    The first term is taken whole. What it misses of `outputs` `[G, N, T]` is fitted to the other three, by a ridge
-    regression under the masks' own `weights` `[G, N]`.
+    The first term is taken whole. What it misses of `outputs` `[G, N, T]` is fitted to the three adjustments, by a
+    ridge regression under the masks' own `weights` `[G, N]`.
     """
     sampled = slice(2, None)  # the ends are known, and are never predicted
     root_weights = weights[:, sampled, None, None].sqrt()
-    corrections = (terms[:, sampled, :, 1:] * root_weights).transpose(1, 2)  # [G, T, N - 2, 3]
+    adjustments = (terms[:, sampled, :, 1:] * root_weights).transpose(1, 2)  # [G, T, N - 2, 3]
     errors = outputs - terms[..., 0]
     errors = (errors[:, sampled, :, None] * root_weights).transpose(1, 2)  # [G, T, N - 2, 1]
 
     n_weighted_rows = (root_weights > 0).sum(1)
     ridge = _CALIBRATION_RIDGE * errors.square().sum(2) / n_weighted_rows + TINY
-    gram = corrections.mT @ corrections
+    gram = adjustments.mT @ adjustments
     gram.diagonal(dim1=2, dim2=3).add_(ridge)
-    amounts = torch.linalg.solve_ex(gram, corrections.mT @ errors).result[..., 0]  # [G, T, 3]
+    amounts = torch.linalg.solve_ex(gram, adjustments.mT @ errors).result[..., 0]  # [G, T, 3]
     return torch.cat([torch.ones_like(amounts[..., :1]), amounts], 2)[:, None]
 
 
@@ -249,11 +257,13 @@ def _trust(design: Design, residual_fit: Fit) -> Tensor:
     noise is the greater harm. Trust tends to 1 as the masks grow, so the result converges to the true values.
     """
     n_masks, n_features = _counts(design)
-    # By the budget: M / (M + 50·D). Past the training rows the surrogate stops improving, so doubt falls faster.
+    # By the budget: 1 - 50·D / (M + 50·D) · N / M. The first factor falls as the masks grow. The second is 1 until
+    # they outnumber the training rows. From there the surrogate stops improving while the correction still does, so
+    # trust rises faster.
     half_trust_masks = _MASKS_PER_FEATURE_FOR_HALF_TRUST * n_features
-    doubt = half_trust_masks / (n_masks + half_trust_masks) * (_MOST_TRAINING_ROWS / n_masks).clamp_max(1)
-    by_budget = 1 - doubt
-    # By the evidence, as in James-Stein shrinkage: a correction that stands out of its own noise is a real bias.
+    training_share = (_MOST_TRAINING_ROWS / n_masks).clamp_max(1)  # N / M
+    by_budget = 1 - half_trust_masks / (n_masks + half_trust_masks) * training_share
+    # By the evidence, as in James-Stein shrinkage: a correction that stands out of its own noise shows a true bias.
     noise_to_signal = _ratio_of_sums(residual_fit.variance, residual_fit.values.square())
     by_evidence = 1 - _SIGNAL_TO_NOISE_FOR_TRUST * noise_to_signal
     return torch.maximum(by_budget, by_evidence)
@@ -269,8 +279,9 @@ def _variance(
     are also left shrunk towards zero, each by a share of itself that grows with that noise.
     """
     n_masks, n_features = _counts(design)
-    freedom = (1 - 2 * n_features / n_masks).clamp_min(_LEAST_FREEDOM)
-    variance_factor = trust + (1 - trust) * _UNTRUSTED_VARIANCE * freedom  # [G, T]
+    # The M masks are M / 2 pairs, and it takes D pairs to fix the slopes. So the share 1 - 2·D / M of them is spare.
+    spare_share = (1 - 2 * n_features / n_masks).clamp_min(_LEAST_SPARE_SHARE)
+    variance_factor = trust + (1 - trust) * _UNTRUSTED_VARIANCE * spare_share  # [G, T]
     sampling_variance = residual_variance * variance_factor[:, :, None]
 
     noise_to_signal = _ratio_of_sums(sampling_variance, values.square()).clamp_max(1)
@@ -282,7 +293,7 @@ def _variance(
 
 def _counts(design: Design) -> tuple[Tensor, Tensor]:
     """Each input's own M and D, as `[G, 1]` float64."""
-    return design.real_rows.sum(1, keepdim=True).double(), design.real_features.sum(1, keepdim=True).double()
+    return design.valid_rows.sum(1, keepdim=True).double(), design.valid_features.sum(1, keepdim=True).double()
 
 
 def _ratio_of_sums(numerator: Tensor, denominator: Tensor) -> Tensor:
