@@ -28,7 +28,7 @@ _LONGEST_STEP = 0.7
 def _thread_pools() -> Any:
     """Cached, as finding them means a scan of every loaded library."""
     import sklearn  # noqa: F401  (it loads the OpenMP runtime that is to be found)
-    from threadpoolctl import ThreadpoolController  # type: ignore[import-untyped]  # comes with scikit-learn
+    from threadpoolctl import ThreadpoolController
 
     return ThreadpoolController().select(user_api="openmp")
 

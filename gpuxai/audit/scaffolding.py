@@ -12,13 +12,11 @@ from gpuxai.audit.decoys import DecoyTest
 from gpuxai.audit.evidence import Evidence, Scaffolding
 from gpuxai.audit.perturbations import EncodedRows, Perturbation, kmeans_centres, perturbations
 from gpuxai.core.checks import one_line, whole_number
-from gpuxai.engine.core import Engine
-from gpuxai.engine.outputs import Output
+from gpuxai.core.model import Output
 from gpuxai.explainers.table import TabularExplainer
 from gpuxai.io.arrays import as_array, is_frame, records
 from gpuxai.maskers.table.background import Background
 from gpuxai.maskers.table.columns import Schema
-from gpuxai.maskers.table.rows import TableMasker
 
 LEAST_ROWS = 100
 _MOST_ROWS = 2000
@@ -98,10 +96,10 @@ class _AuditedModel:
     def __init__(self, explainer: TabularExplainer) -> None:
         self._explainer = explainer
         self.n_evals = 0
-        background = explainer._background
+        background = explainer.masker.background
         self.table = EncodedRows(background.schema, background.data)
         self.categorical = torch.tensor([column.levels is not None for column in background.schema.columns])
-        self.categorical[list(explainer._categorical)] = True
+        self.categorical[list(explainer.masker.categorical)] = True
 
     def score(self, schema: Schema, rows: Tensor) -> Tensor:
         """From rows `[N, C]` to scores `[N, outputs]`, in float64 on the CPU."""
@@ -113,16 +111,9 @@ class _AuditedModel:
 
     def _call_model(self, schema: Schema, rows: Tensor) -> Tensor:
         """Each row is a background, behind a mask that keeps nothing."""
-        model = self._explainer._model
-        device = self._explainer._home
-        background = Background(schema, rows, None, None, None)
-        masker = TableMasker(background, schema, rows[0], torch.arange(rows.shape[1]), device)
+        masker = self._explainer.masker.whole_rows(Background(schema, rows, None, None, None))
         masks = torch.zeros(rows.shape, dtype=torch.bool)
-        with model.evaluating(model.device(device)):
-            engine = Engine(model, masker)
-            forms = self._explainer._alternatives(masker)
-            (scores,) = engine.scores(forms[engine.first_accepted(forms)], [masks], [torch.arange(len(rows))])
-        return scores
+        return self._explainer.scores(masker, masks, torch.arange(len(rows)))
 
 
 def _check_size(rows: Any) -> None:

@@ -1,8 +1,12 @@
-"""Checks on the options that users pass, with one wording."""
+"""Checks on the options that users pass and on the errors that they meet, with one wording."""
 
 import math
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from numbers import Integral, Real
+from typing import Any
+
+# What PyTorch's errors say when memory runs out: on the CPU, on a GPU, in cuBLAS, and in cuDNN.
+_OUT_OF_MEMORY_SIGNS = ("DefaultCPUAllocator", "out of memory", "STATUS_ALLOC_FAILED", "a valid cuDNN algorithm")
 
 
 def whole_number(name: str, value: object, least: int, most: float = math.inf) -> int:
@@ -27,3 +31,24 @@ def one_line(error: BaseException) -> str:
     """An error for a person. The kinds that gpuxai raises explain themselves; others need their name."""
     kind = "" if isinstance(error, ValueError | TypeError | OSError | ImportError) else f"{type(error).__name__}: "
     return kind + " ".join(" ".join([str(error), *getattr(error, "__notes__", ())]).split())
+
+
+def as_json(option: Any) -> Any:
+    """An option as JSON can hold it. Numbers, lists and arrays keep their values, and anything else becomes text."""
+    if hasattr(option, "tolist"):
+        option = option.tolist()
+    if isinstance(option, bool | int | float | str | None):
+        return option
+    if isinstance(option, list | tuple):
+        return [as_json(part) for part in option]
+    if isinstance(option, Mapping):
+        return {str(key): as_json(part) for key, part in option.items()}
+    return getattr(option, "__qualname__", None) or repr(option)
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    import torch  # not at the top, as `gpuxai --help` imports this module
+
+    if isinstance(error, MemoryError | torch.OutOfMemoryError):
+        return True
+    return isinstance(error, RuntimeError) and any(sign in str(error) for sign in _OUT_OF_MEMORY_SIGNS)

@@ -1,1 +1,30 @@
-"""Mask sampling, least squares and standard errors."""
+"""Estimating SHAP, LIME and Banzhaf values from a sample of masks, with standard errors.
+
+All three are weighted linear fits of a game's outputs on its masks, and differ only in the weights. To read the
+package, start at `rounds.estimate`, which uses the rest in this order:
+
+    distributions, sampling    the weight of each mask, and how a sample is drawn
+    background_groups          for tables: masks of its own for each background row
+    estimators                 the choice between the next two, and the `Attribution` made of the result
+    regression                 plain weighted least squares, with its variance
+    surrogate                  a lower error for the same calls, by `links`, `gaussian_process` and `covariance`
+
+`selection`, `penalties` and `nonlinear` fit sparser or richer models afterwards, with no more calls.
+
+Shapes use these letters throughout the package:
+
+    G  inputs that are solved together         K  class logits that the evaluator gives
+    M  masks in a sample                       P  columns that the surrogate predicts
+    N  training masks: the first N of the M    F  fit targets: columns that it learns its covariance from
+    B  masks in a block, or any other masks    R  background rows that are used
+    D  features                                J  groups of those rows
+    E  edges                                   V  control variates
+    T  targets
+
+Four words have one meaning each:
+
+    pair     two masks that are drawn together, in rows 2i and 2i + 1; see `Sample`
+    edge     two features taken together, such as neighbouring regions
+    ends     the first pair, all kept and none kept, or the outputs on it
+    valid    not padding; inputs of different sizes are padded with zeros to one shape
+"""

@@ -4,12 +4,12 @@ import itertools
 from collections.abc import Iterable, Sequence
 
 from gpuxai.core.explanation import Z95, Explanation, Feature, Text
+from gpuxai.core.game_function import CUSTOM_ESTIMATOR
 
 POOR_FIDELITY = 0.5
 UNITS = {"raw": "output", "sigmoid": "probability", "log_odds": "log-odds"}
 _METHODS = {"shap": "SHAP", "lime": "LIME", "rise": "RISE", "gradcam": "Grad-CAM", "lrp": "LRP", "tree": "TreeSHAP"}
 _STOPS = {"enumerated": "exact", "tolerance": "tolerance met", "budget": "budget spent"}
-_CUSTOM_ESTIMATOR = "custom"  # in the record of a user's own method
 _JOINERS = "\u200c\u200d"  # of zero width, so not "printable", but part of emoji and of several scripts
 _MOST_TARGETS = 6  # in a figure or a notebook
 _LABEL_WIDTH = 48
@@ -216,7 +216,7 @@ def _why_it_stopped(explanation: Explanation) -> str:
     record = explanation.record
     if not _values_come_from_masks(explanation):
         return ""
-    if record.stop == "budget" and record.estimator == _CUSTOM_ESTIMATOR:
+    if record.stop == "budget" and record.estimator == CUSTOM_ESTIMATOR:
         return ""  # a user's method makes as many calls as it likes
     if record.stop == "budget" and record.tolerance is not None:
         return "budget spent before the tolerance was met"
