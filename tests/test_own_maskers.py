@@ -3,6 +3,7 @@
 import functools
 
 import numpy as np
+import pandas as pd
 import pytest
 import torch
 from torch import nn
@@ -238,6 +239,8 @@ MISTAKES = {
         render=lambda self, masks: self.signal.mul_(spread(masks)[0]).expand(len(masks), -1)
     ),
     "own mask only": broken(render=lambda self, masks: self.signal * spread(masks) - masks.float().mean()),
+    "draw it once": broken(render=lambda self, masks: self.signal.where(spread(masks), torch.randn(len(masks), 24))),
+    "no attribute 'typo'": broken(__init__=lambda self, signal: None, feature_names=property(lambda self: self.typo)),
     "True means that a feature is kept": broken(render=lambda self, masks: self.signal * ~spread(masks)),
     "from 0 to 11": broken(neighbour_pairs=lambda self: [(0, 12)]),
     "pairs of indices": broken(neighbour_pairs=lambda self: [0, 1]),
@@ -253,7 +256,7 @@ MISTAKES = {
 @pytest.mark.parametrize("message", MISTAKES)
 def test_a_mistake_in_a_masker_is_reported_before_any_model_call(message):
     model, signal = Counted(), signals()[0]
-    with pytest.raises((TypeError, ValueError, RuntimeError), match=message):
+    with pytest.raises((TypeError, ValueError, RuntimeError, AttributeError), match=message):
         Explainer(model, MISTAKES[message]).explain(signal)
     assert model.batches == []
     assert torch.equal(signal, signals()[0])
@@ -301,3 +304,107 @@ def test_a_built_in_masker_can_be_rendered_and_shared_by_two_models(image):
     expected[:, :8, 8:] = 0
     assert len(masker.feature_names) == 4
     assert_close(masker.render(torch.tensor([[True, False, True, True]]))[0], expected)
+
+
+class Parts(Masker):
+    """An input in several parts, each of which is a feature."""
+
+    def __init__(self, parts):
+        self.parts = parts
+        self.feature_names = [str(index) for index in range(len(parts))]
+
+    def render(self, masks):
+        parts = self.parts.values() if isinstance(self.parts, dict) else self.parts
+        return torch.tensor([float(part) for part in parts]) * masks
+
+
+def total(batch):
+    return batch.sum(1)
+
+
+@pytest.mark.parametrize("container", [tuple, list, lambda parts: dict(enumerate(parts))])
+@pytest.mark.parametrize("batch_size", [None, 2, 4])
+def test_a_loader_does_not_mix_the_parts_of_different_inputs(container, batch_size):
+    rows = [[1, 2], [30, 40], [5, 6]]
+    loader = DataLoader([(container(map(torch.tensor, row)), 0) for row in rows], batch_size=batch_size)
+    many = Explainer(total, Parts).explain_many(loader, targets="label")
+    assert [one.values[0].round().tolist() for one in many] == rows
+
+
+def test_inputs_that_cannot_be_taken_apart_are_refused():
+    explainer = Explainer(total, Parts)
+    with pytest.raises(ValueError, match="collate_fn"):
+        explainer.explain_many(DataLoader([[1, 2]], collate_fn=torch.tensor))
+    with pytest.raises(TypeError, match="one by one"):
+        explainer.explain_many(pd.DataFrame([[1, 2]]))
+
+
+def test_a_buffer_inside_an_input_may_be_reused():
+    buffer = torch.zeros(())
+    many = Explainer(total, Parts).explain_many({"x": buffer.fill_(value)} for value in (1, 2, 3))
+    assert [float(one.values) for one in many] == [1, 2, 3]
+
+
+@pytest.mark.parametrize(
+    ("one", "render"),
+    [
+        (pd.Series([1.0, 2.0]), lambda row, masks: pd.DataFrame(row.to_numpy() * ~masks.numpy())),
+        ([1.0, 2.0], lambda row, masks: np.array(row) * ~masks.numpy()),
+        ("a b", lambda text, masks: [" ".join(np.array(text.split())[~mask]) for mask in masks.numpy()]),
+    ],
+)
+def test_true_for_hidden_is_found_in_frames_lists_and_strings(one, render):
+    class Inverted(Masker):
+        feature_names = ("a", "b")
+
+        def __init__(self, given):
+            self.given = given
+
+        def render(self, masks):
+            return render(self.given, masks)
+
+    with pytest.raises(ValueError, match="True means"):
+        Explainer(len, Inverted).explain(one)
+
+
+def test_a_graph_batch_may_join_its_rows():
+    class Nodes(Parts):
+        def render(self, masks):
+            graphs = torch.arange(len(masks))
+            return super().render(masks).reshape(-1, 1), graphs.repeat_interleave(masks.shape[1]), graphs
+
+    def pooled(batch):
+        nodes, owners, graphs = batch
+        return torch.zeros(len(graphs), 1).index_add_(0, owners, nodes)
+
+    assert Explainer(pooled, Nodes).explain([1, 2, 3]).values[0].tolist() == pytest.approx([1, 2, 3])
+
+
+def test_a_pipeline_takes_strings(bert):
+    import transformers
+
+    pipeline = transformers.pipeline("text-classification", model=bert[0].eval(), tokenizer=bert[1])
+
+    class Words(Items):
+        def render(self, masks):
+            return [" ".join(words) for words in super().render(masks)]
+
+    found = Explainer(pipeline, Words).explain(["not", "bad", "film"])
+    assert_close(found.values, gpuxai.TextExplainer(pipeline).explain("not bad film").values, atol=1e-5, rtol=1e-4)
+
+
+def test_a_partial_keeps_its_options_through_for_model():
+    class Scaled(Parts):
+        def __init__(self, parts, scale, model):
+            super().__init__([part * scale * (model is total) for part in parts])
+
+        @classmethod
+        def for_model(cls, model):
+            return functools.partial(cls, model=model)
+
+    assert float(Explainer(total, functools.partial(Scaled, scale=3)).explain([2]).values) == 6
+
+
+def test_a_model_that_cannot_take_the_batch_is_told_what_it_got():
+    with pytest.raises(TypeError, match=r"one argument: the list that Items\.render returned"):
+        Explainer(network(), Items).explain(["a", "b"])

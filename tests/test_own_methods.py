@@ -118,7 +118,7 @@ MISTAKES = {
     r"shape \[12\]": lambda self, game: game(eye(game))[:, 0],
     "of type NoneType": lambda self, game: None,
     "NaN or infinity": lambda self, game: game(eye(game)).T / 0,
-    "negative standard errors": lambda self, game: (game(eye(game)).T, -game(eye(game)).T),
+    "negative standard errors": lambda self, game: (game(eye(game)).T, -game(eye(game)).abs().T),
     "boolean masks": lambda self, game: game(eye(game).float()).T,
     r"shape \[M, 12\], not \[12\]": lambda self, game: game(eye(game)[0]).T,
     "made-up game": lambda self, game: game(eye(game)).transposed,
@@ -141,3 +141,40 @@ def test_the_class_in_place_of_an_instance_or_a_tolerance_is_refused():
         explainer.explain(signals()[0], LeaveOneOut)
     with pytest.raises(ValueError, match="cannot work to a tolerance"):
         explainer.explain(signals()[0], LeaveOneOut(), tolerance=0.1)
+
+
+class Mapped(LeaveOneOut):
+    def __init__(self, function):
+        self.function, self.helper = function, LeaveOneOut()
+
+    def attribute(self, game):
+        return self.function(super().attribute(game))
+
+
+def test_a_run_tells_two_methods_with_the_same_name_and_options_apart(tmp_path):
+    explainer = gpuxai.TextExplainer(models.sentiment)
+    gpuxai.run(explainer, ["good film"], tmp_path, Mapped(lambda values: values))
+    assert len(gpuxai.run(explainer, ["good film", "bad"], tmp_path, Mapped(lambda values: values))) == 2
+    with pytest.raises(ValueError, match="the method gives other values"):
+        gpuxai.run(explainer, ["good film"], tmp_path, Mapped(lambda values: -values))
+
+
+def test_a_method_need_not_make_sense_on_probabilities():
+    class Surprise(Method):
+        def attribute(self, game):
+            return (-game(eye(game))).log().T
+
+    found = gpuxai.explain_game(lambda masks: -1.0 - masks[:, 0].double(), 2, Surprise())
+    assert found.values[0].tolist() == pytest.approx([np.log(2), 0])
+
+
+def test_each_size_of_input_is_tried_before_its_model_calls():
+    class OnlyTwo(Method):
+        def attribute(self, game):
+            return game(torch.eye(2, dtype=torch.bool)).T
+
+    seen = []
+    explainer = gpuxai.TextExplainer(lambda texts: seen.extend(texts) or models.sentiment(texts))
+    with pytest.raises(ValueError, match="input 1"):
+        list(explainer.explain_many(["good film", "a bad one"], OnlyTwo()))
+    assert {word for text in seen for word in text.split()} == {"good", "film"}

@@ -1,6 +1,7 @@
 """Checks on the options that users pass and on the errors that they meet, with one wording."""
 
 import math
+import re
 from collections.abc import Collection, Mapping
 from numbers import Integral, Real
 from typing import Any
@@ -43,7 +44,9 @@ def as_json(option: Any) -> Any:
         return [as_json(part) for part in option]
     if isinstance(option, Mapping):
         return {str(key): as_json(part) for key, part in option.items()}
-    return getattr(option, "__qualname__", None) or repr(option)
+    if hasattr(option, "__qualname__"):  # a function or a class
+        return option.__qualname__
+    return re.sub(r" at 0x[0-9a-fA-F]+", "", repr(option))  # an address differs from one process to the next
 
 
 def is_out_of_memory(error: BaseException) -> bool:

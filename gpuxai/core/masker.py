@@ -48,7 +48,8 @@ class Masker(ABC):
     def render(self, masks: Tensor) -> Any:
         """The model's batch, with a row for each of the masks `[B, D]`, in which true means kept.
 
-        A row must depend on its own mask alone, and the mask that keeps everything must give the input itself.
+        A row must depend on its own mask alone, with no randomness, and
+        the mask that keeps everything must give the input itself.
         The masks are on the device of the masker's own tensors, and the batch is moved to the model's for you.
         """
 
@@ -146,6 +147,14 @@ class DeviceMasker(Masker):
     def order(self, masks: Tensor) -> Tensor | None:
         """The order in which to run masks, where that changes their cost."""
         return None
+
+    def batch_note(self, device: torch.device) -> str:
+        """What the model was given, and what to change, for a model that fails on its first batch."""
+        note = f"gpuxai gave the model inputs of shape {list(self.shape)} on {device}. "
+        note += "Set device= if the model is elsewhere"
+        if self.features.geometry.segments is not None:
+            note += ", and preprocess= if it wants another size, scaling or number of channels"
+        return note + "."
 
     def forms(self, model: ModelAdapter) -> Sequence["DeviceMasker"]:
         """The layouts or dtypes in which the model might want this input, in order. The first that runs is used."""

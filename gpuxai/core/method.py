@@ -64,7 +64,8 @@ class Method(ABC):
     It then works on every kind of input. Its public attributes are recorded as its options.
 
     Attributes:
-        name: what results call the method; by default the name of the class.
+        name: what results call the method; by default the name of the class. This and the other members below are
+            the only names that a subclass must not use for its own data.
     """
 
     name: ClassVar[str]
@@ -151,7 +152,8 @@ class BatchedMethod(Method):
         needs = self.requirements()
         if needs.reads != "outputs" or needs.decision:
             raise TypeError(f"The method {self.name!r} needs more than a game's outputs. Pass it to explain itself.")
-        budget = self.usable_budget(game.evaluator.games[0].features, game.budget)
+        budgets = self.budgets(game.evaluator.games[0].features)
+        budget = min(max(game.budget, budgets.least), budgets.most)
         with torch.no_grad():
             (attribution,) = self.attribute_many(game.evaluator, SamplingOptions([budget], None, game.seed))
         return attribution.values

@@ -16,6 +16,10 @@ Output = str | Callable[[Any], Any]  # one of OUTPUTS, or a function of what the
 Autocast = Callable[[], AbstractContextManager[Any]]
 
 
+class UnreadableScoresError(TypeError):
+    """The model ran, but what it returned is not scores."""
+
+
 class ScoreKind(enum.Enum):
     """What a model's scores mean."""
 
@@ -68,9 +72,13 @@ class ModelAdapter(ABC):
         return None
 
     @property
-    def predicts_labels(self) -> bool:
-        """Whether its one column of scores is a classifier's `predict`."""
+    def is_classifier(self) -> bool:
+        """Whether it is an estimator that was fitted to classes."""
         return False
+
+    def are_labels(self, scores: Tensor) -> bool:
+        """Whether these scores `[N, C]` are a classifier's predicted labels, as its `predict` gives them."""
+        return self.is_classifier and scores.shape[1] == 1 and bool((scores.double() % 1 == 0).all())
 
     @property
     def class_names(self) -> Sequence[Any] | None:
@@ -129,7 +137,7 @@ class ModelAdapter(ABC):
 
         Args:
             function: `self.function`, or a faster copy of it that the engine made.
-            autocast: makes the context to call it in. A user's `output` function runs outside that.
+            autocast: makes the context to call it in.
         """
 
     @abstractmethod

@@ -13,7 +13,7 @@ from gpuxai.core.evaluator import Game
 from gpuxai.core.explanation import Predicted
 from gpuxai.core.masker import DeviceMasker
 from gpuxai.core.method import Needs
-from gpuxai.core.model import ModelAdapter
+from gpuxai.core.model import ModelAdapter, UnreadableScoresError
 from gpuxai.engine import consistency, cost
 from gpuxai.engine.batches import Batcher, Job
 from gpuxai.engine.decision import find_decision
@@ -110,8 +110,10 @@ class Prober:
         try:
             with finder or nullcontext(), cost.counting() as work:
                 scores = self._batcher.scores(self._runner, maskers, masks)
-        except RuntimeError as error:
-            error.add_note(_what_the_model_was_given(maskers[0], self._device))
+        except (RuntimeError, TypeError) as error:
+            if isinstance(error, UnreadableScoresError):  # it ran, and the error says what to do
+                raise
+            error.add_note(maskers[0].batch_note(self._device))
             raise
 
         masker = maskers[0]
@@ -212,11 +214,3 @@ class Prober:
 def _constant_targets(scores: Tensor, outputs: Tensor) -> Tensor | None:
     is_constant = (outputs == outputs[0]).all(0)
     return is_constant if scores.is_floating_point() and is_constant.any() else None
-
-
-def _what_the_model_was_given(masker: DeviceMasker, device: torch.device) -> str:
-    note = f"gpuxai gave the model inputs of shape {list(masker.shape)} on {device}. "
-    note += "Set device= if the model is elsewhere"
-    if masker.features.geometry.segments is not None:
-        note += ", and preprocess= if it wants another size, scaling or number of channels"
-    return note + "."

@@ -108,7 +108,8 @@ class TunedVariants:
 
 def _compile_frozen(function: Callable[..., Any], mode: str | None) -> Callable[..., Any]:
     """Constant weights let the compiler pack them once, and fuse each convolution with what follows it."""
-    from torch._inductor import config  # freezing has no public switch
+    from torch._dynamo.exc import FailOnRecompileLimitHit  # neither of these has a public name
+    from torch._inductor import config
 
     def call(*args: Any, **kwargs: Any) -> Any:
         return function(*args, **kwargs)
@@ -117,7 +118,16 @@ def _compile_frozen(function: Callable[..., Any], mode: str | None) -> Callable[
     # graph, a later call cannot be handed the graph that holds these weights.
     call.__code__ = call.__code__.replace()
     compiled = torch.compile(call, fullgraph=True, dynamic=False, mode=mode)
-    frozen: Callable[..., Any] = config.patch(freezing=True)(compiled)
+    current: Callable[..., Any] = config.patch(freezing=True)(compiled)
+
+    def frozen(*args: Any, **kwargs: Any) -> Any:
+        nonlocal current
+        try:
+            return current(*args, **kwargs)
+        except FailOnRecompileLimitHit:  # too many shapes, as from texts of many lengths, so go on uncompiled
+            current = function
+            return current(*args, **kwargs)
+
     return frozen
 
 

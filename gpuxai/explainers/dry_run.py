@@ -14,11 +14,17 @@ from gpuxai.core.targets import listed
 from gpuxai.engine.probe import Query
 from gpuxai.explainers.request import Request
 
+# The outputs with none kept and with all kept. A method may make sense on only one kind of output, so it is tried on
+# probabilities, on margins that change their sign, and on log-probabilities, and passes if it works on any.
+_OUTPUT_RANGES = ((0.05, 0.95), (-10.0, 10.0), (-10.0, -0.1))
+_BLOCK_ROWS = 4096
+
 
 class _MadeUpGame(Evaluator):
-    """A logistic regression on the masks, with a real input's features and number of targets."""
+    """An S-shaped function of a weighted sum of the mask, with a real input's features and number of targets."""
 
-    def __init__(self, features: Features, n_targets: int) -> None:
+    def __init__(self, features: Features, n_targets: int, output_range: tuple[float, float]) -> None:
+        self._low, self._high = output_range
         weights = np.random.default_rng(0).uniform(0.5, 1.5, (features.count, n_targets))
         self._weights = torch.from_numpy(weights / weights.sum(0))
         ends = self._outputs(torch.tensor([[True], [False]]).expand(2, features.count))
@@ -28,9 +34,9 @@ class _MadeUpGame(Evaluator):
         ]
 
     def _outputs(self, masks: Tensor) -> Tensor:
-        """From about 0.1 with none kept to about 0.9 with all."""
-        kept_shares = [block.double() @ self._weights for block in masks.split(4096)]
-        return (4 * torch.cat(kept_shares) - 2).sigmoid()
+        kept_shares = torch.cat([block.double() @ self._weights for block in masks.split(_BLOCK_ROWS)])
+        smoothstep = kept_shares**2 * (3 - 2 * kept_shares)
+        return self._low + (self._high - self._low) * smoothstep
 
     def evaluate(
         self,
@@ -45,13 +51,27 @@ class _MadeUpGame(Evaluator):
 
 def dry_run(request: Request, query: Query) -> None:
     """Raise what the method would raise on this input, whatever the model's outputs. Built-in methods need no trial."""
-    method = request.method
-    if isinstance(method, BatchedMethod):
+    if isinstance(request.method, BatchedMethod):
         return
-    game = _MadeUpGame(query.masker.features, max(1, len(listed(query.target))))
-    try:
-        with torch.random.fork_rng(devices=[]):  # the trial must not move the user's generator
-            method.attribute_many(game, SamplingOptions([query.budget], None, request.seed))
-    except Exception as error:
-        error.add_note(f"gpuxai was trying {type(method).__name__} on a made-up game, and has not called the model.")
-        raise
+    size = (query.masker.features.count, max(1, len(listed(query.target))))
+    if size not in request.tried_sizes:
+        made_up_values(request, query)
+        request.tried_sizes.add(size)
+
+
+def made_up_values(request: Request, query: Query) -> Tensor:
+    """The method's values `[T, D]` on the first made-up game of this input's size that it can attribute."""
+    n_targets = max(1, len(listed(query.target)))
+    sampling = SamplingOptions([query.budget], None, request.seed)
+    errors = []
+    for output_range in _OUTPUT_RANGES:
+        game = _MadeUpGame(query.masker.features, n_targets, output_range)
+        try:
+            with torch.random.fork_rng(devices=[]):  # the trial must not move the user's generator
+                torch.default_generator.manual_seed(0)
+                return request.method.attribute_many(game, sampling)[0].values
+        except Exception as error:
+            errors.append(error)
+    name = type(request.method).__name__
+    errors[0].add_note(f"gpuxai was trying {name} on a made-up game, before calling the model on this input.")
+    raise errors[0]

@@ -3,7 +3,7 @@
 import copy
 import functools
 from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
-from contextlib import closing
+from contextlib import AbstractContextManager, closing
 from dataclasses import replace
 from typing import Any, Self
 
@@ -17,7 +17,7 @@ from gpuxai.core.method import Method, Needs, SamplingOptions
 from gpuxai.core.model import Output
 from gpuxai.core.targets import Column, Target, plain_target
 from gpuxai.engine.devices import check_device
-from gpuxai.engine.engine import Engine
+from gpuxai.engine.engine import Engine, Evaluation
 from gpuxai.engine.options import EngineOptions
 from gpuxai.engine.probe import Query
 from gpuxai.explainers import grouping
@@ -124,7 +124,6 @@ class Explainer:
         request = self.request(method, budget, tolerance, seed)
         self._check_input_options(input_options)
         query = self.query(input, target, request, **input_options)
-        dry_run(request, query)
         with progress_bar(progress, query.budget, "mask") as advance:
             return self.explain_group([query], request, advance)[0]
 
@@ -174,16 +173,29 @@ class Explainer:
         self, queries: Sequence[Query], request: Request, on_progress: Callable[[float], Any] | None = None
     ) -> list[Explanation]:
         """Explain inputs whose rows can share a batch, on the model as it is now."""
+        with self.open(queries, request, on_progress) as evaluation:
+            return self.explain_open(evaluation, request)
+
+    def open(
+        self, queries: Sequence[Query], request: Request, on_progress: Callable[[float], Any] | None = None
+    ) -> AbstractContextManager[Evaluation]:
+        """Probe the inputs for a method, once it has passed a trial that needs no model call."""
+        for query in queries:
+            dry_run(request, query)
         needs = request.method.requirements()
-        sampling = SamplingOptions([query.budget for query in queries], request.tolerance, request.seed)
-        with self.engine.open(
+        return self.engine.open(
             queries, needs, class_names=self.class_names, tolerance=request.tolerance, on_progress=on_progress
-        ) as (probes, evaluator):
-            attributions = request.method.attribute_many(evaluator, sampling)
-            return [
-                assemble(probe, attribution, request, evaluator.n_evals(index))
-                for index, (probe, attribution) in enumerate(zip(probes, attributions, strict=True))
-            ]
+        )
+
+    def explain_open(self, evaluation: Evaluation, request: Request) -> list[Explanation]:
+        """Run the method on inputs that have been probed."""
+        probes, evaluator = evaluation
+        sampling = SamplingOptions([probe.budget for probe in probes], request.tolerance, request.seed)
+        attributions = request.method.attribute_many(evaluator, sampling)
+        return [
+            assemble(probe, attribution, request, evaluator.n_evals(index))
+            for index, (probe, attribution) in enumerate(zip(probes, attributions, strict=True))
+        ]
 
     def stream(
         self, source: Source, request: Request, workers: int | None
@@ -193,16 +205,12 @@ class Explainer:
             workers = default_workers(self.device, source.length) if self.masker.is_slow else 0
         prepare = functools.partial(self._query_for_ticket, source, request)
         explain = functools.partial(self.explain_group, request=request)
-        is_method_tried = False
         with closing(prepare_ahead(source, prepare, workers)) as queries:
             for group in grouping.in_groups(queries, self.engine):
                 if isinstance(group, Exception):
                     yield group
-                    continue
-                if not is_method_tried:
-                    dry_run(request, group[0])
-                    is_method_tried = True
-                yield from grouping.explanations_or_errors(group, explain)
+                else:
+                    yield from grouping.explanations_or_errors(group, explain)
 
     def evaluate(self, maskers: Sequence[DeviceMasker], masks: Sequence[Tensor], target: Target) -> list[Tensor]:
         """The targets' outputs `[M, T]` on the CPU, for each masker's own masks `[M, D]`."""

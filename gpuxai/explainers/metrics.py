@@ -16,17 +16,24 @@ Scorer = Callable[[Tensor], Tensor]  # from the outputs [R, N, C] of R shuffles 
 _LEAST_PROBABILITY = 1e-15  # keeps one sure mistake from making the log-likelihood infinite
 
 
-def choose_metric(metric: str | Metric | None, labels: Any, explainer: Explainer, n_outputs: int) -> tuple[str, Scorer]:
-    """The metric's name and its scorer. By default it is accuracy for classes, and else R²."""
+def choose_metric(
+    metric: str | Metric | None, labels: Any, explainer: Explainer, outputs: Tensor
+) -> tuple[str, Scorer]:
+    """The metric's name and its scorer, given the unshuffled `outputs` `[N, C]`.
+
+    By default it is accuracy for classes, and else R².
+    """
+    n_outputs = outputs.shape[1]
     if callable(metric):
         name = getattr(metric, "__name__", "score").replace("<lambda>", "score")
         return name, _user_scorer(metric, labels)
-    if metric != "r2" and explainer.adapter.predicts_labels and n_outputs == 1:
+    if metric != "r2" and explainer.adapter.are_labels(outputs):
         return "accuracy", _label_scorer(labels)
 
     are_probabilities = explainer.output in ("probability", "sigmoid")
     if metric is None:
-        is_classifier = explainer.class_names is not None or are_probabilities or explainer.output == "log_odds"
+        has_classes = explainer.adapter.is_classifier or explainer.class_names is not None
+        is_classifier = has_classes or are_probabilities or explainer.output == "log_odds"
         one_label_each = labels.size == len(labels)
         metric = "accuracy" if one_label_each and (is_classifier or n_outputs > 1) else "r2"
     if metric == "r2":

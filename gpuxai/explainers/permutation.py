@@ -103,7 +103,7 @@ def permutation_importance(
         engine.open([Query(masker, AllColumns())], Needs(), on_progress=advance) as (_, evaluator),
     ):
         (unshuffled,) = _outputs(evaluator, keep_all, 1, n_rows)
-        name, score_of = choose_metric(metric, labels, explainer, n_outputs=unshuffled.shape[2])
+        name, score_of = choose_metric(metric, labels, explainer, unshuffled[0])
         score = score_of(unshuffled)
         falls = []
         for masks in leave_one_out.split(masks_at_once):

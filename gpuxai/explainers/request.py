@@ -1,6 +1,6 @@
 """The options of one call, checked once."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from gpuxai.core.checks import number_above, whole_number
 from gpuxai.core.features import MAX_FEATURES, Features
@@ -17,6 +17,8 @@ class Request:
     budget: int | None
     tolerance: float | None
     seed: int
+    # The numbers of features and targets on which a user's method has passed its dry run.
+    tried_sizes: set[tuple[int, int]] = field(default_factory=set, compare=False)
 
     @staticmethod
     def of(method: str | Method, budget: int | None, tolerance: float | None, seed: int) -> "Request":

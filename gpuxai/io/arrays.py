@@ -52,3 +52,16 @@ def as_tensor(values: Any) -> Tensor:
     array = np.asarray(values)
     native_dtype = array.dtype.newbyteorder("=")
     return torch.from_numpy(np.require(array, native_dtype, ["C_CONTIGUOUS", "WRITEABLE"]))
+
+
+def copied(value: Any) -> Any:
+    """A copy of a tensor, an array or a pandas object, or of a plain container of those. Anything else is shared."""
+    if isinstance(value, Tensor):
+        return value.detach().clone()
+    if isinstance(value, np.ndarray) or hasattr(value, "iloc"):
+        return value.copy()
+    if type(value) is dict:
+        return {key: copied(part) for key, part in value.items()}
+    if type(value) in (list, tuple):
+        return type(value)(copied(part) for part in value)
+    return value

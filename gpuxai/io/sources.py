@@ -7,7 +7,8 @@ from dataclasses import dataclass
 from numbers import Integral
 from typing import Any
 
-from torch.utils.data import DataLoader, Dataset, IterableDataset, Subset, default_collate
+import numpy as np
+from torch.utils.data import DataLoader, Dataset, IterableDataset, Subset, default_collate, default_convert
 
 from gpuxai.io.arrays import is_frame, records
 
@@ -170,15 +171,46 @@ class RowSource(Source):
 class WholeEntrySource(Source):
     """Inputs of a user's own kind, which may well be tuples, lists or mappings themselves.
 
-    So an entry is read as an input beside its label only where that is known: in a DataLoader, in the tuples of a
-    Dataset, and with `targets="label"`.
+    So an entry is read as an input beside its label only where that is known: in the tuples of a Dataset, and with
+    `targets="label"`. A collated batch no longer shows which parts were one entry, so a DataLoader's entries are read
+    from its dataset, in its order.
     """
 
+    def __init__(self, inputs: Any, targets: Any, shareable: bool) -> None:
+        if hasattr(inputs, "columns"):
+            raise TypeError(
+                "With a masker of your own, give a table's rows one by one, in the form that the masker takes, "
+                "such as (row for _, row in frame.iterrows())."
+            )
+        if isinstance(inputs, DataLoader) and inputs.collate_fn not in (default_collate, default_convert, list, tuple):
+            raise ValueError(
+                "This DataLoader has its own collate_fn, so its batches cannot be taken apart again. "
+                "Give its dataset, or a generator of the inputs one by one."
+            )
+        super().__init__(inputs, targets, shareable=shareable)
+
+    def _entries(self) -> Iterator[Any]:
+        if not isinstance(self._inputs, DataLoader):
+            yield from super()._entries()
+            return
+        for entry in _uncollated(self._inputs):
+            input, label = self._split(entry)
+            is_converted = isinstance(input, np.ndarray) and self._inputs.collate_fn not in (list, tuple)
+            yield default_convert(input) if is_converted else input, label
+
     def _split(self, entry: Any) -> tuple[Any, Any]:
-        is_dataset_pair = isinstance(self._inputs, Dataset) and isinstance(entry, tuple)
-        if self.by_label or is_dataset_pair or isinstance(self._inputs, DataLoader):
+        is_dataset_pair = isinstance(self._inputs, Dataset | DataLoader) and isinstance(entry, tuple)
+        if self.by_label or is_dataset_pair:
             return super()._split(entry)
         return entry, None
+
+
+def _uncollated(loader: DataLoader[Any]) -> Iterator[Any]:
+    """The entries of a loader's dataset, in the loader's order."""
+    if isinstance(loader.dataset, IterableDataset):
+        return iter(loader.dataset)
+    indices = loader.sampler if loader.batch_sampler is None else itertools.chain.from_iterable(loader.batch_sampler)
+    return (loader.dataset[index] for index in indices)
 
 
 class _Records:

@@ -9,7 +9,7 @@ from gpuxai.core.model import OUTPUTS, ModelAdapter, Output
 from gpuxai.models import hugging_face
 from gpuxai.models.function import FunctionModel
 from gpuxai.models.pretrained import Pretrained
-from gpuxai.models.scikit_learn import EstimatorModel, scoring_method
+from gpuxai.models.scikit_learn import EstimatorModel, EstimatorModule, scoring_method
 from gpuxai.models.torch_module import TorchModel, owner_of
 
 __all__ = ["adapt"]
@@ -40,7 +40,8 @@ def _adapter(model: Any, output: Output) -> FunctionModel:
         kind = hugging_face.HuggingFaceModule if isinstance(owner, nn.Module) else hugging_face.HuggingFaceModel
         return kind(model, function, output)
     if isinstance(owner, nn.Module):
-        return TorchModel(model, function, output)
+        is_estimator = owner is not function and hasattr(owner, "classes_")
+        return EstimatorModule(model, function, output) if is_estimator else TorchModel(model, function, output)
     if owner is not function:
         return EstimatorModel(model, function, output)
     return FunctionModel(model, function, output)

@@ -47,16 +47,14 @@ class FunctionModel(ModelAdapter):
             yield
 
     def scores(self, function: Callable[..., Any], batch: Any, n_rows: int, autocast: Autocast) -> Tensor:
-        pieces = [(batch, n_rows)]
         if isinstance(batch, TokenIds) and callable(self.output):
             # The user's function cannot tell padding from text, and may read the last position.
-            pieces = _without_padding(batch)
-        scores = []
-        for piece, n_piece_rows in pieces:
             with autocast():
-                returned = self.call(function, piece)
-            scores.append(to_scores(self.pick_scores(returned), n_piece_rows))
-        return scores[0] if len(scores) == 1 else torch.cat(scores)
+                picked = [(self.output(self.call(function, rows)), count) for rows, count in _without_padding(batch)]
+            return torch.cat([to_scores(returned, count) for returned, count in picked])
+        with autocast():
+            returned = self.call(function, batch)
+        return to_scores(self.pick_scores(returned), n_rows)
 
     def call(self, function: Callable[..., Any], batch: Any) -> Any:
         """Hand a batch to the model: token ids by keyword, and anything else as its one argument."""

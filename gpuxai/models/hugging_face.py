@@ -2,13 +2,14 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, cast
 
 from gpuxai.core.model import Output, TextInput
 from gpuxai.models.function import FunctionModel
 from gpuxai.models.torch_module import TorchModel
 
 _MULTI_LABEL = "multi_label_classification"
+_KNOWN_SETTINGS = ("model_type", "vocab_size", "max_position_embeddings", "pad_token_id", "problem_type")
 
 
 def is_pipeline(model: Any) -> bool:
@@ -18,7 +19,7 @@ def is_pipeline(model: Any) -> bool:
 def has_config(model: Any) -> bool:
     """By the configuration and not by the class, so that a wrapped, compiled or exported model counts too."""
     config = getattr(model, "config", None)
-    return hasattr(config, "model_type") or hasattr(config, "vocab_size")
+    return any(hasattr(config, name) for name in _KNOWN_SETTINGS)
 
 
 def class_names_of(config: Any) -> list[str]:
@@ -64,7 +65,8 @@ class HuggingFaceModel(FunctionModel):
         return class_names_of(self._config) if self._scores_are_classes else None
 
     def call(self, function: Callable[..., Any], batch: Any) -> Any:
-        if isinstance(batch, Mapping):  # as a tokenizer or a processor makes it
+        # A mapping is what a tokenizer or a processor makes. Every model of Hugging Face's own has a model_type.
+        if isinstance(batch, Mapping) and self._setting("model_type") is not None:
             return function(**batch)
         return super().call(function, batch)
 
@@ -85,6 +87,14 @@ class HuggingFacePipeline(HuggingFaceModule):
         super().__init__(pipeline, pipeline.model, _pipeline_output(pipeline) if output == "raw" else output)
         max_length = pipeline._preprocess_params.get("max_length")  # noqa: SLF001  # a pipeline keeps it nowhere else
         self.text_input = replace(self.text_input, tokenizer=pipeline.tokenizer, max_length=max_length)
+
+    def call(self, function: Callable[..., Any], batch: Any) -> Any:
+        """A user's masker may render strings, as the pipeline itself takes them."""
+        if isinstance(batch, list):
+            max_length = self.text_input.max_length
+            options = {"padding": len(batch) > 1, "truncation": True, "max_length": max_length, "return_tensors": "pt"}
+            batch = self.text_input.tokenizer(batch, **options).to(cast(Any, function).device)
+        return super().call(function, batch)
 
 
 def _pipeline_output(pipeline: Any) -> str:

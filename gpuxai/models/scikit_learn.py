@@ -8,7 +8,7 @@ from torch import Tensor
 
 from gpuxai.core.model import Output, ScoreKind
 from gpuxai.models.function import FunctionModel
-from gpuxai.models.torch_module import owner_of
+from gpuxai.models.torch_module import TorchModel, owner_of
 
 _SCORING_METHODS = ("predict_proba", "decision_function", "predict")  # the most informative first
 
@@ -24,16 +24,12 @@ class EstimatorModel(FunctionModel):
         self.is_scikit_learn = hasattr(self.estimator, "get_params")
 
     @property
-    def _is_classifier(self) -> bool:
+    def is_classifier(self) -> bool:
         return hasattr(self.estimator, "classes_")
 
     @property
-    def predicts_labels(self) -> bool:
-        return self._is_classifier and self.function_name == "predict"
-
-    @property
     def labels(self) -> list[Any] | None:
-        if not self._is_classifier or self.predicts_labels or callable(self.output):
+        if not self.is_classifier or self.function_name == "predict" or callable(self.output):
             return None
         classes = self.estimator.classes_
         if getattr(classes, "ndim", 0) != 1:  # a classifier of several outputs has a list of arrays
@@ -50,8 +46,12 @@ class EstimatorModel(FunctionModel):
 
     def score_kind(self, scores: Tensor, output: str, from_linear_layer: bool) -> ScoreKind:
         if output == "raw" and scores.shape[1] == 1 and scores.is_floating_point():
-            if self.predicts_labels:
+            if self.are_labels(scores):
                 return ScoreKind.LABELS
-            if hasattr(self.estimator, "predict") and not self._is_classifier:
+            if hasattr(self.estimator, "predict") and not self.is_classifier:
                 return ScoreKind.AMOUNTS
         return super().score_kind(scores, output, from_linear_layer)
+
+
+class EstimatorModule(EstimatorModel, TorchModel):
+    """A method of a PyTorch module that has `classes_`, as an estimator does."""

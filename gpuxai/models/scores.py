@@ -7,6 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from gpuxai.core.model import UnreadableScoresError
+
 _SUM_TOLERANCE = 0.02  # a softmax in 16 bits, or probabilities that were rounded, miss 1 by less
 
 
@@ -39,13 +41,15 @@ def _as_tensor(returned: Any) -> Tensor:
     if isinstance(returned, Tensor):
         return returned
     if _holds_text(returned):
-        raise TypeError("The model returned labels, not scores. Give its predict_proba, or the estimator itself.")
+        raise UnreadableScoresError(
+            "The model returned labels, not scores. Give its predict_proba, or the estimator itself."
+        )
     if not _has_several_parts(returned):
         array = np.array(returned)
         if array.dtype.kind in "biuf":
             return torch.from_numpy(array)
     keys = f" with keys {list(returned)}" if isinstance(returned, Mapping) else ""
-    raise TypeError(
+    raise UnreadableScoresError(
         f"The model returned a {type(returned).__name__}{keys}, and it is not clear which part to explain. "
         "Pass a function that picks the scores, such as output=lambda result: result[0]."
     )

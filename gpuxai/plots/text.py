@@ -144,7 +144,8 @@ def caution(explanation: Explanation, row: int) -> str:
         return f"No rule reached a precision of {rule.wanted:.0%} within the budget. This is the best found."
     if rule is not None and not rule.features:
         return "This holds whatever is hidden. If the model is a regressor, pass Anchors(margin=...)."
-    if _is_saturated(explanation, row):
+    # Small values from a user's own method need not mean that hiding moves little.
+    if explanation.record.estimator != CUSTOM_ESTIMATOR and _is_saturated(explanation, row):
         return "Hiding barely moves this probability. Try another fill or background, or output='log_odds'."
     if explanation.fidelity is None or explanation.fidelity[row] >= POOR_FIDELITY or not explanation.values[row].any():
         return ""

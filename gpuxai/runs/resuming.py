@@ -57,6 +57,7 @@ def check_model(explainer: Explainer, request: Request, inputs: Inputs, done: Se
     """A function shows no weights, and one reference input may not tell two apart. So ask it again about real ones."""
     if request.method.requirements().reads != "outputs":  # other methods may store a prediction in other units
         return
+    explainer = explainer.with_options(tune=False, compile=False)  # a stored prediction is from the model as given
     for name in done[:: len(done) // _MOST_RECHECKED + 1]:
         stored = storage.read(store.path(name), pictures=False)
         masker = explainer.masker(inputs.fetch(name), request.method)

@@ -5,10 +5,13 @@ import json
 from typing import Any
 
 import numpy as np
+import torch
 
-from gpuxai.core.method import Needs
+from gpuxai.core.masker import DeviceMasker
+from gpuxai.core.method import BatchedMethod, Needs
 from gpuxai.core.targets import Target, plain_target
 from gpuxai.engine.probe import Query
+from gpuxai.explainers.dry_run import made_up_values
 from gpuxai.explainers.explainer import Explainer
 from gpuxai.explainers.request import Request
 
@@ -16,6 +19,7 @@ _MOST_SCORES = 256  # of the reference input, which are enough to tell two model
 
 # How far computed numbers may differ and still be the same, as shares of their size.
 _INPUT_TOLERANCE = 0.005
+_METHOD_TOLERANCE = 1e-4
 _SCORES_TOLERANCE = 0.02  # allows for another device's rounding
 _STRICT_SCORES_TOLERANCE = 0.002  # on the CPU, where the scores are all that is known of the model
 
@@ -28,6 +32,7 @@ _EVIDENCE = {
     "input": "the preprocessing gives the model another input",
     "scores": "the model gives other scores",
     "class_names": "the classes have other names",
+    "method_values": "the method gives other values",
     "segmenter": "the segments function gives other regions",
     "background": "the background or its groups differ",
 }
@@ -70,14 +75,33 @@ def _fingerprint(explainer: Explainer, request: Request, target: Target) -> dict
         "weights": explainer.adapter.digest(),
         "scores": scores,
         **explainer.masker.fingerprint(masker),
+        **_method_fingerprint(request, masker),
         "device": explainer.engine.device(masker.device).type,
     }
+
+
+def _method_fingerprint(request: Request, masker: DeviceMasker) -> dict[str, Any]:
+    """A user's method may change while its name and options do not. Its values on a made-up game show that."""
+    if isinstance(request.method, BatchedMethod):
+        return {}
+    try:
+        query = Query(masker, None, request.budget_for(masker.features))
+        values, again = made_up_values(request, query), made_up_values(request, query)
+    except Exception:  # it need not suit the reference input, and each real input reports its own error
+        return {}
+    if not torch.allclose(values, again):  # it draws from a generator that the seed does not set
+        return {}
+    return {"method_values": values[0, :_MOST_SCORES].tolist()}
 
 
 def differences(stored: dict[str, Any], current: dict[str, Any]) -> list[str]:
     """How the settings of a stored run differ from these, in words."""
     is_strict = stored.get("device") == current["device"] == "cpu" and not current["weights"]
-    tolerances = {"input": _INPUT_TOLERANCE, "scores": _STRICT_SCORES_TOLERANCE if is_strict else _SCORES_TOLERANCE}
+    tolerances = {
+        "input": _INPUT_TOLERANCE,
+        "scores": _STRICT_SCORES_TOLERANCE if is_strict else _SCORES_TOLERANCE,
+        "method_values": _METHOD_TOLERANCE,
+    }
     ignored = {"device", "weights"} if stored.get("weights") == _NO_WEIGHTS else {"device"}
 
     compared = [key for key in current if key in stored and key not in ignored]

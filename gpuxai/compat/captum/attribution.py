@@ -1,7 +1,7 @@
 """The two attribution classes."""
 
 from collections.abc import Callable, Sequence
-from contextlib import suppress
+from contextlib import ExitStack
 from typing import Any
 
 import torch
@@ -145,18 +145,20 @@ def _values(
     explainer: Explainer, queries: Sequence[Query], request: Request, batch_size: int | None, progress: bool
 ) -> list[Tensor]:
     """Each example's values. Without a batch size, the function gets batches if it can take them."""
-    if batch_size is None:
-        # captum's default is one row a call, and some functions rely on that. Any other error comes up again below.
-        with suppress(Exception):
-            return _explain(explainer.with_options(check_batch_independence=True), queries, request, progress)
-    return _explain(explainer.with_options(batch_size=batch_size or 1), queries, request, progress)
-
-
-def _explain(explainer: Explainer, queries: Sequence[Query], request: Request, progress: bool) -> list[Tensor]:
+    explainer = explainer.with_options(batch_size=batch_size, check_batch_independence=batch_size is None)
     values = []
     with progress_bar(progress, sum(query.budget for query in queries), "mask") as advance:
         for group in in_groups(queries, explainer.engine):
-            values += [explanation.values[0] for explanation in explainer.explain_group(group, request, advance)]
+            with ExitStack() as stack:
+                try:
+                    evaluation = stack.enter_context(explainer.open(group, request, advance))
+                except Exception:
+                    if explainer.engine.options.batch_size is not None:
+                        raise
+                    # captum's default is one row a call, and some functions rely on that.
+                    explainer = explainer.with_options(batch_size=1, check_batch_independence=False)
+                    evaluation = stack.enter_context(explainer.open(group, request, advance))
+                values += [explanation.values[0] for explanation in explainer.explain_open(evaluation, request)]
     return values
 
 

@@ -1,7 +1,7 @@
 """Finding the usual mistakes in a user's masker, without a model call."""
 
-import copy
 from collections.abc import Callable, Iterable, Mapping, Set
+from numbers import Real
 from typing import Any
 
 import numpy as np
@@ -10,6 +10,7 @@ from torch import Tensor
 
 from gpuxai.core.features import Geometry
 from gpuxai.core.masker import Masker
+from gpuxai.io.arrays import as_tensor, copied
 
 _ROUNDING_SHARE = 1e-4  # of an array's greatest entry: a batch of another size may round differently
 _ROUNDING_EPSILONS = 4  # or this many times the machine epsilon of a 16-bit dtype
@@ -18,7 +19,7 @@ _ROUNDING_EPSILONS = 4  # or this many times the machine epsilon of a 16-bit dty
 def checked_names(masker: Masker) -> tuple[str, ...]:
     owner = type(masker).__name__
     remedy = "Set it to a list with a name for each feature, on the class or in __init__."
-    if not hasattr(masker, "feature_names"):
+    if "feature_names" not in dir(masker):  # hasattr would hide an error inside a property
         raise TypeError(f"{owner} has no feature_names. {remedy}")
     names = masker.feature_names
     if isinstance(names, str | Set) or not isinstance(names, Iterable):
@@ -79,73 +80,60 @@ def _pairs_from(method: Any, subject: str) -> Tensor | None:
 
 
 def check_n_rows(batch: Any, n_masks: int, owner: str) -> None:
-    """A batch in several parts may have some that all rows share, but one at least has a row for each mask."""
+    """A tuple or a mapping is not checked, as its parts may be shared by all rows, or join them, as a graph's do."""
     if batch is None:
         raise TypeError(f"{owner}.render returned None. Return the model's batch, with a row for each mask.")
-    lengths = _lengths(batch)
-    if lengths and n_masks not in lengths:
-        shape = f"shape {list(batch.shape)}" if hasattr(batch, "shape") else f"{lengths[0]} rows"
+    if isinstance(batch, list):
+        shape = [len(batch)]
+    elif hasattr(batch, "shape"):  # a tensor, an array or a data frame
+        shape = list(batch.shape)
+    else:
+        return
+    if shape[:1] != [n_masks]:
         raise ValueError(
-            f"{owner}.render was given {n_masks} mask(s), and returned {shape}. Return a row for each mask, "
+            f"{owner}.render was given {n_masks} mask(s), and returned shape {shape}. Return a row for each mask, "
             "along the first axis. Several arrays go in a tuple or a dict."
         )
 
 
-def _lengths(batch: Any) -> list[int]:
-    """The length of each part of a batch whose rows can be counted."""
-    if isinstance(batch, Mapping):
-        return _lengths(tuple(batch.values()))
-    if isinstance(batch, tuple):
-        return [length for part in batch for length in _lengths(part)]
-    if isinstance(batch, list):
-        return [len(batch)]
-    if hasattr(batch, "shape"):  # a tensor, an array or a data frame
-        return [batch.shape[0] if len(batch.shape) else 0]
-    return []
-
-
 def checked_renders(render: Callable[[Tensor], Any], n_features: int, owner: str, input: Any) -> list[Any]:
-    """Render a few masks, and refuse results that cannot be right. The first batch returned is the whole input's."""
-    keep_all = torch.ones((1, n_features), dtype=torch.bool)
-    keep_half = (torch.arange(n_features) % 2 == 0)[None]
-    # A masker may fill what is hidden at random, and this check must not move the user's generator.
-    with torch.no_grad(), torch.random.fork_rng(devices=[]):
-        whole = _snapshot(render(keep_all))
-        empty = _snapshot(render(~keep_all))
-        mixed = _snapshot(render(torch.cat([~keep_all, keep_half, keep_all])))
-        whole_again = render(keep_all)
+    """Render all, half and none of the features, and refuse results that cannot be right. Gives those three batches."""
+    keep_all = torch.ones(n_features, dtype=torch.bool)
+    masks = torch.stack([keep_all, torch.arange(n_features) % 2 == 0, ~keep_all])
+    with torch.no_grad():
+        # Each batch is copied, in case the masker writes them all into one buffer.
+        alone = [copied(render(mask)) for mask in masks.split(1)]
+        together = copied(render(masks))
+        again = [copied(render(mask)) for mask in masks.split(1)]
 
-    if _rows_differ(whole, 0, whole_again, 0):
+    if any(_rows_differ(first, second, 0, 1) for first, second in zip(alone, again, strict=True)):
         raise ValueError(
-            f"{owner}.render gave two different results for the mask that keeps everything. It must not change the "
-            "masker's own data, so work on a copy; and only what is hidden may be random."
+            f"{owner}.render gave two different results for one mask. It must not change the masker's own data, so "
+            "work on a copy. For a random fill, draw it once in __init__, from a seeded generator."
         )
-    if _rows_differ(whole, 0, mixed, 2):
+    if any(_rows_differ(batch, together, row, len(masks)) for row, batch in enumerate(alone)):
         raise ValueError(
-            f"{owner}.render gave the mask that keeps everything another result among other masks than alone. "
-            "Make each row from its own mask only, with no mean, maximum or index taken across the batch."
+            f"{owner}.render gave a mask another result among other masks than alone. "
+            "Make each row from its own mask only, with no mean, maximum or random draw across the batch."
         )
+    whole, _, empty = alone
     if _is_the_input(empty, input) and not _is_the_input(whole, input):
         raise ValueError(
             f"{owner}.render gives the input itself when every entry of the mask is false. "
             "True means that a feature is kept, so hide those that are false."
         )
-    return [whole, empty, mixed]
-
-
-def _snapshot(batch: Any) -> Any:
-    """A copy, in case the masker writes every batch into one buffer."""
-    if isinstance(batch, Tensor):
-        return batch.detach().clone()
-    return copy.deepcopy(batch) if isinstance(batch, np.ndarray | list) else batch
+    return alone
 
 
 def arrays_in(batch: Any) -> list[Tensor]:
-    """The parts of a batch that are arrays of numbers, as tensors."""
+    """The parts of a batch that are arrays of numbers, as tensors. A data frame gives its columns of numbers."""
     if isinstance(batch, Tensor):
         return [batch] if batch.layout == torch.strided and batch.ndim else []
+    if hasattr(batch, "iloc"):
+        return arrays_in((batch.select_dtypes("number") if batch.ndim == 2 else batch).to_numpy())
     if isinstance(batch, np.ndarray):
-        return [torch.tensor(batch.astype(batch.dtype.newbyteorder("=")))] if batch.dtype.kind in "biufc" else []
+        is_numeric = batch.dtype.kind in "biufc" and batch.ndim > 0
+        return [as_tensor(batch)] if is_numeric else []
     if isinstance(batch, Mapping):
         return arrays_in(tuple(batch.values()))
     if isinstance(batch, tuple):
@@ -153,22 +141,30 @@ def arrays_in(batch: Any) -> list[Tensor]:
     return []
 
 
-def _rows_differ(batch: Any, row: int, other_batch: Any, other_row: int) -> bool:
-    """Whether two rows are known to differ. Rows of different shapes may only be padded differently."""
-    if isinstance(batch, list) and isinstance(batch[row], str):
-        return bool(batch[row] != other_batch[other_row])
-    for array, other in zip(arrays_in(batch), arrays_in(other_batch), strict=False):
-        is_comparable = len(array) == 1 and len(other) == other_row + 1 and array.shape[1:] == other.shape[1:]
-        if is_comparable and not _nearly_equal(array[row], other[other_row]):
+def _rows_differ(alone: Any, batch: Any, row: int, n_rows: int) -> bool:
+    """Whether a batch of one is known to differ from a row of a batch of `n_rows`."""
+    if isinstance(alone, list) and isinstance(alone[0], str):
+        return bool(alone[0] != batch[row])
+    for single, array in zip(arrays_in(alone), arrays_in(batch), strict=False):
+        # Rows of different shapes may only be padded differently.
+        is_comparable = len(single) == 1 and len(array) == n_rows and single.shape[1:] == array.shape[1:]
+        # Integers in one part of several may be positions in the batch.
+        may_be_positions = row > 0 and isinstance(batch, Mapping | tuple) and not array.is_floating_point()
+        if is_comparable and not may_be_positions and not _nearly_equal(single[0], array[row]):
             return True
     return False
 
 
 def _is_the_input(batch: Any, input: Any) -> bool:
-    if not (isinstance(batch, Tensor | np.ndarray) and isinstance(input, Tensor | np.ndarray)):
-        return False
+    """Whether a batch of one is known to hold just the input."""
+    if isinstance(input, str):
+        return isinstance(batch, list) and isinstance(batch[0], str) and batch[0] == input
+    if isinstance(input, list | tuple) and all(isinstance(entry, Real) for entry in input):
+        input = np.array(input)
     rows, inputs = arrays_in(batch), arrays_in(input)
-    return bool(rows and inputs) and rows[0].shape[1:] == inputs[0].shape and _nearly_equal(inputs[0], rows[0][0])
+    if len(rows) != 1 or len(inputs) != 1 or rows[0].shape != (1, *inputs[0].shape):
+        return False
+    return _nearly_equal(rows[0][0], inputs[0])
 
 
 def _nearly_equal(array: Tensor, other: Tensor) -> bool:

@@ -1,14 +1,13 @@
 """From the second argument of `Explainer` to a masker factory."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
-
-import numpy as np
-from torch import Tensor
 
 from gpuxai.core.masker import DeviceMasker, Masker
 from gpuxai.core.method import Method
 from gpuxai.core.model import ModelAdapter
+from gpuxai.io.arrays import copied
 from gpuxai.io.sources import Source, WholeEntrySource
 from gpuxai.maskers.custom.masker import CustomMasker
 from gpuxai.maskers.factory import MaskerFactory
@@ -41,7 +40,8 @@ class CustomFactory(MaskerFactory):
 
     def bind(self, model: ModelAdapter, *, compiled: bool) -> "CustomFactory":
         """Show the model to the optional `for_model` hook, whose result then makes the maskers."""
-        for_model = getattr(self._make_masker, "for_model", None)
+        partial = self._make_masker if isinstance(self._make_masker, functools.partial) else None
+        for_model = getattr(partial.func if partial else self._make_masker, "for_model", None)
         if for_model is None:
             return self
         make_masker = for_model(model.given)
@@ -50,11 +50,13 @@ class CustomFactory(MaskerFactory):
                 f"for_model returned a {type(make_masker).__name__}. Return a function from an input to its masker, "
                 "such as functools.partial(cls, model=model)."
             )
+        if partial:
+            make_masker = functools.partial(make_masker, *partial.args, **partial.keywords)
         return CustomFactory(make_masker)
 
     def __call__(self, input: Any, method: Method | None = None, /) -> DeviceMasker:
         # The masker gets a copy: it may write to it, and a loader may reuse its buffer before the masks are run.
-        masker = self._make_masker(_copied(input))
+        masker = self._make_masker(copied(input))
         if isinstance(masker, DeviceMasker):
             return masker
         if not isinstance(masker, Masker):
@@ -65,12 +67,4 @@ class CustomFactory(MaskerFactory):
         return CustomMasker(masker, input)
 
     def source(self, inputs: Any, targets: Any, shareable: bool, /) -> Source:
-        return WholeEntrySource(inputs, targets, shareable=shareable)
-
-
-def _copied(input: Any) -> Any:
-    if isinstance(input, Tensor):
-        return input.detach().clone()
-    if isinstance(input, np.ndarray):
-        return input.copy()
-    return input
+        return WholeEntrySource(inputs, targets, shareable)

@@ -35,7 +35,8 @@ class CustomMasker(DeviceMasker):
         rendered = checks.checked_renders(self._render, len(self._names), type(masker).__name__, input)
         whole = rendered[0]
         arrays = checks.arrays_in(whole)
-        self._shape = tuple(max(arrays, key=torch.numel).shape[1:]) if arrays else ()
+        self._shape = tuple(max(arrays, key=torch.numel).squeeze(0).shape) if arrays else ()
+        self._batch_type = type(whole).__name__
         self._holds_floats = bool(arrays) and all(array.is_floating_point() for array in arrays)
         # Rows can share a batch with another input's if they are tensors whose shape no mask changes.
         self._batch_key: object = object()
@@ -65,6 +66,13 @@ class CustomMasker(DeviceMasker):
 
     def describe(self) -> Description:
         return Description(feature_names=self._names, masking={"masker": type(self._masker).__name__})
+
+    def batch_note(self, device: torch.device) -> str:
+        return (
+            f"gpuxai gave the model one argument: the {self._batch_type} that {type(self._masker).__name__}.render "
+            f"returned, with any tensors on {device}. Render what the model takes, or wrap the model in a function "
+            "that converts or unpacks it."
+        )
 
     def renderer(self, format: Format) -> Callable[[Rows], Any]:
         def render(rows: Rows) -> Any:

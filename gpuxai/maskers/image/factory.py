@@ -79,6 +79,8 @@ class Image(MaskerFactory):
         properties: Sequence[str] = (),
         volume: bool = False,
     ) -> None:
+        if isinstance(preprocess, MaskerFactory):
+            raise TypeError("preprocess is a transform, and this is a masker. Use gpuxai.Explainer(model, masker).")
         if preprocess is not None and not callable(preprocess):
             raise TypeError(
                 f"preprocess must be a transform, processor or function, not a {type(preprocess).__name__}."
