@@ -84,7 +84,7 @@ def test_rows_without_weight_never_fill():
     rows = twins()
     seen = shown_rows(rows, np.ones(5), fill="similar", weights=rows[:, 0] > 0, n_background=20)
     assert (seen[:, 0] > 0).all()
-    assert len(np.unique(seen[:, 0])) > 21  # the summary does not limit the donors
+    assert len(np.unique(seen[:, 0])) > 21  # the summary does not limit the rows that fill
 
 
 @pytest.mark.parametrize(

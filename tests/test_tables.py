@@ -221,7 +221,7 @@ def test_a_one_hot_group_is_one_feature_and_stays_one_hot(method):
 @pytest.mark.parametrize("method", ["shap", "lime"])
 def test_many_rows_equal_single_ones_at_any_batch_size(method):
     rows, background = torch.tensor(data(5, 14, 1)).float(), data(20, 14)
-    rows[2, 3] = background[:, 3] = 1  # this row has one feature fewer to play
+    rows[2, 3] = background[:, 3] = 1  # this row has one feature fewer in its masks
     net = nn.Sequential(nn.Linear(14, 5), nn.ReLU(), nn.Linear(5, 3))
     labels = torch.tensor([0, 2, 1, 1, 0])
     explainer = pickle.loads(pickle.dumps(TabularExplainer(net, background, batch_size=333)))

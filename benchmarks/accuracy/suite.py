@@ -1,4 +1,4 @@
-"""The real games, and a record on disk of every mask played on them.
+"""The real games, and a record on disk of every mask evaluated on them.
 
 Run this module to make truth.npz: `python -m benchmarks.accuracy.suite`.
 """
