@@ -109,7 +109,7 @@ def _speed(setting: Setting) -> Table:
     }
     rows = []
     for name, (call, samples, rounds, target) in cases.items():
-        samples, rounds = (64, 1) if small else (samples, rounds)
+        samples, rounds = (80, 1) if small else (samples, rounds)
         if rounds == 2:  # a median of more leaves out the first call by itself
             _quietly(call, lime, 12)
         calls = {who: functools.partial(_quietly, call, package, samples) for who, package in IMPORTS.items()}
