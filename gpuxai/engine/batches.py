@@ -162,7 +162,9 @@ class _Task:
 
     def render(self, n_rows: int) -> Any:
         """The next rows, as part of a batch. Any past the end are padding, and repeat the last."""
-        if self._renderer is None:  # made late and dropped early, as it holds the input on the device
+        # The renderer is kept until all jobs are done. It is small beside a batch, and freeing it with its last batch
+        # made runs of small images slower, through several times as many page faults.
+        if self._renderer is None:
             self._renderer = self.job.masker.renderer(self._format)
         return self._renderer(self._next_rows(n_rows))
 
@@ -197,8 +199,6 @@ class _Task:
                 columns = columns * self._weights[indices % self._rows_per_mask, None]
             self._sums[name].index_add_(0, indices // self._rows_per_mask, columns)
         self._n_done += n_rows
-        if self.is_done:
-            self._renderer = None
 
     def result(self) -> dict[Any, Tensor]:
         """Each output's mean over the backgrounds, in the order in which the masks were given."""
