@@ -11,7 +11,7 @@ from torch.testing import assert_close
 import gpuxai
 from gpuxai import Explainer, Method
 from tests import models
-from tests.test_own_maskers import Counted, Windows, network, signals
+from tests.own_maskers import Counted, Windows, network, signals
 
 
 class LeaveOneOut(Method):

@@ -13,6 +13,8 @@ from torch import Tensor, nn
 
 from gpuxai.core.features import Features
 
+N_ENDS = 2  # a game's ends are its masks with all features kept and with none
+
 # What can be read from a forward pass. Each is float64, with a row for each of M masks:
 #   "values"    [M, T]  The game's value v(mask) for each of the T targets: the model's output, and no attribution.
 #   "logits"    [M, K]  Where those come from a softmax, the log-probabilities of the distinct targets, then of their

@@ -33,6 +33,15 @@ class Geometry:
         return None
 
 
+def distinct_pairs(pairs: Tensor) -> Tensor:
+    """Each pair of `[N, 2]` once, with the lower index first, and without those of a feature with itself."""
+    ordered = pairs[pairs[:, 0] != pairs[:, 1]].sort(1).values
+    if len(ordered) == 0:
+        return ordered
+    distinct: Tensor = ordered.unique(dim=0)
+    return distinct
+
+
 class Neighbourhood:
     """The inputs that LIME and anchors count as near this one. In this base class, a fair coin keeps each feature."""
 

@@ -150,11 +150,8 @@ class DeviceMasker(Masker):
 
     def batch_note(self, device: torch.device) -> str:
         """What the model was given, and what to change, for a model that fails on its first batch."""
-        note = f"gpuxai gave the model inputs of shape {list(self.shape)} on {device}. "
-        note += "Set device= if the model is elsewhere"
-        if self.features.geometry.segments is not None:
-            note += ", and preprocess= if it wants another size, scaling or number of channels"
-        return note + "."
+        shape = list(self.shape)
+        return f"gpuxai gave the model inputs of shape {shape} on {device}. Set device= if the model is elsewhere."
 
     def forms(self, model: ModelAdapter) -> Sequence["DeviceMasker"]:
         """The layouts or dtypes in which the model might want this input, in order. The first that runs is used."""

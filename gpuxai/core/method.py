@@ -64,8 +64,9 @@ class Method(ABC):
     It then works on every kind of input. Its public attributes are recorded as its options.
 
     Attributes:
-        name: what results call the method; by default the name of the class. This and the other members below are
-            the only names that a subclass must not use for its own data.
+        name: what results call the method; by default the name of the class.
+
+    A subclass may give its own attributes any names but those that this class defines, such as `name` and `budgets`.
     """
 
     name: ClassVar[str]

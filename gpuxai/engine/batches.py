@@ -37,6 +37,16 @@ class Job:
     backgrounds: Tensor | None = None  # [M]: run each mask with only this background
     first_background_only: bool = False  # or run each with only the first
 
+    @property
+    def rows_per_mask(self) -> int:
+        is_averaged = self.backgrounds is None and not self.first_background_only
+        return self.masker.features.backgrounds.count if is_averaged else 1
+
+    @property
+    def n_rows(self) -> int:
+        """The model calls that the job takes."""
+        return len(self.masks) * self.rows_per_mask
+
 
 class Batcher:
     """Runs jobs one after another through full batches, so that a batch may hold the rows of several inputs.
@@ -130,9 +140,8 @@ class _Task:
         self._format = format
         backgrounds = job.masker.features.backgrounds
         self.n_backgrounds = backgrounds.count
-        is_averaged = job.backgrounds is None and not job.first_background_only
-        self._rows_per_mask = backgrounds.count if is_averaged else 1
-        self._n_rows = len(job.masks) * self._rows_per_mask
+        self._rows_per_mask = job.rows_per_mask
+        self._n_rows = job.n_rows
         self._n_done = 0
 
         # A masker may want its masks in another order, such as the longest texts first.

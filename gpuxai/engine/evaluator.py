@@ -96,12 +96,8 @@ class ModelEvaluator(Evaluator):
             results.update(zip(indices, self._batcher.run(runner, [jobs[index] for index in indices]), strict=True))
             del runner  # with its copy of the weights, before the next is made
             for index in indices:
-                self._count(index, jobs[index])
+                self._n_evals[index] += jobs[index].n_rows
         return results
-
-    def _count(self, index: int, job: Job) -> None:
-        rows_per_mask = job.masker.features.backgrounds.count if job.backgrounds is None else 1
-        self._n_evals[index] += len(job.masks) * rows_per_mask
 
     def _mend_or_raise(self, index: int, job: Job, result: dict[OutputName, Tensor]) -> None:
         """16 bits may overflow on a mask that the probe did not meet, so run such masks again on the model as given."""
@@ -111,7 +107,7 @@ class ModelEvaluator(Evaluator):
             backgrounds = None if job.backgrounds is None else job.backgrounds[is_broken]
             retry = Job(job.masker, job.masks[is_broken], job.readers, backgrounds)
             (mended,) = self._batcher.run(self._runners.as_given.runner(), [retry])
-            self._count(index, retry)
+            self._n_evals[index] += retry.n_rows
             for name, columns in result.items():
                 columns[is_broken] = mended[name]
         for columns in result.values():

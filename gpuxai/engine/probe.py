@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from gpuxai.core.evaluator import Game
+from gpuxai.core.evaluator import N_ENDS, Game
 from gpuxai.core.explanation import Predicted
 from gpuxai.core.masker import DeviceMasker
 from gpuxai.core.targets import Target
@@ -19,8 +19,7 @@ from gpuxai.engine.decision import Decision
 from gpuxai.engine.readout import Mirror, Readout
 from gpuxai.engine.variants import Tuning
 
-_N_ENDS = 2
-MINIMAL_BUDGET = _N_ENDS  # for a caller that brings its own masks; its probe has only the ends
+MINIMAL_BUDGET = N_ENDS  # for a caller that brings its own masks; its probe has only the ends
 
 _KEPT_SHARES = (0.4, 0.9)  # the probe's masks keep from this share of the features to that, where a classifier wavers
 # These keep all probes together, tuning included, within 5% of the budget plus 20 calls.
@@ -75,7 +74,7 @@ class Probe:
 def probe_masks(n_features: int, budget: int) -> Tensor:
     """All kept, none kept, and a few fixed random masks, `[P, D]`. Callers share the result, and must not change it."""
     n_partial = 0
-    if budget >= _N_ENDS + _LEAST_PARTIAL_MASKS:
+    if budget >= N_ENDS + _LEAST_PARTIAL_MASKS:
         n_partial = min(_LEAST_PARTIAL_MASKS + budget // _BUDGET_PER_EXTRA_MASK, _MOST_PARTIAL_MASKS)
     kept_shares = np.linspace(*_KEPT_SHARES, n_partial)
     partial = np.random.default_rng(0).random((n_partial, n_features)) < kept_shares[:, None]
@@ -85,4 +84,4 @@ def probe_masks(n_features: int, budget: int) -> Tensor:
 
 def without_empty_mask(rows: Tensor) -> Tensor:
     """A probe's rows without that of the wholly hidden input, unless the two ends are all there is."""
-    return torch.cat([rows[:1], rows[2:]]) if len(rows) > _N_ENDS else rows
+    return torch.cat([rows[:1], rows[2:]]) if len(rows) > N_ENDS else rows

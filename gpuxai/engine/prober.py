@@ -110,9 +110,9 @@ class Prober:
         try:
             with finder or nullcontext(), cost.counting() as work:
                 scores = self._batcher.scores(self._runner, maskers, masks)
+        except UnreadableScoresError:  # the model ran, and this error says what to do
+            raise
         except (RuntimeError, TypeError) as error:
-            if isinstance(error, UnreadableScoresError):  # it ran, and the error says what to do
-                raise
             error.add_note(maskers[0].batch_note(self._device))
             raise
 

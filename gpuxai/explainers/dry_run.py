@@ -49,11 +49,16 @@ class _MadeUpGame(Evaluator):
         return {0: {"values": values, "logits": values[:, :0]}}
 
 
+def _n_targets(query: Query) -> int:
+    """As far as it is known without the model. No target at all means the one predicted class."""
+    return max(1, len(listed(query.target)))
+
+
 def dry_run(request: Request, query: Query) -> None:
     """Raise what the method would raise on this input, whatever the model's outputs. Built-in methods need no trial."""
     if isinstance(request.method, BatchedMethod):
         return
-    size = (query.masker.features.count, max(1, len(listed(query.target))))
+    size = (query.masker.features.count, _n_targets(query))
     if size not in request.tried_sizes:
         made_up_values(request, query)
         request.tried_sizes.add(size)
@@ -61,11 +66,10 @@ def dry_run(request: Request, query: Query) -> None:
 
 def made_up_values(request: Request, query: Query) -> Tensor:
     """The method's values `[T, D]` on the first made-up game of this input's size that it can attribute."""
-    n_targets = max(1, len(listed(query.target)))
     sampling = SamplingOptions([query.budget], None, request.seed)
     errors = []
     for output_range in _OUTPUT_RANGES:
-        game = _MadeUpGame(query.masker.features, n_targets, output_range)
+        game = _MadeUpGame(query.masker.features, _n_targets(query), output_range)
         try:
             with torch.random.fork_rng(devices=[]):  # the trial must not move the user's generator
                 torch.default_generator.manual_seed(0)

@@ -236,9 +236,11 @@ class Explainer:
 
     def _query_for_ticket(self, source: Source, request: Request, ticket: Ticket) -> Query:
         input, target = source.fetch(ticket)
-        labels = self.adapter.labels
-        if source.by_label and labels and plain_target(target) in labels:  # it is a label for certain, and no index
-            target = Column(labels.index(plain_target(target)))
+        if source.by_label:
+            target = plain_target(target)
+            labels = self.adapter.labels or []
+            if target in labels:  # it is a label for certain, and no index
+                target = Column(labels.index(target))
         return self.query(input, target, request, **ticket.options)
 
 

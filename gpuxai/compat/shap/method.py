@@ -7,7 +7,7 @@ from torch import Tensor
 
 from gpuxai.compat.budget import budget_within
 from gpuxai.core.attribution import Attribution
-from gpuxai.core.evaluator import Evaluator, OutputName, Outputs
+from gpuxai.core.evaluator import N_ENDS, Evaluator, OutputName, Outputs
 from gpuxai.core.features import Features
 from gpuxai.core.method import Budgets, SamplingOptions
 from gpuxai.engine.top_logits import TopLogits
@@ -19,7 +19,6 @@ from gpuxai.estimation.rounds import Estimate, estimate, estimate_with_samples
 from gpuxai.methods import Shap
 from gpuxai.models.scores import are_class_probabilities
 
-_N_ENDS = 2  # a budget counts the masks with all kept and with none kept, and shap's nsamples does not
 _LEAST_PROBABILITY = 1e-15  # where shap clips
 _PROBABILITY_ROUNDING = 1e-6  # how far a probability may lie outside 0 to 1
 _MOST_REFINED = 5  # shap explains all of a model's outputs, and the surrogate's cost grows with each
@@ -43,18 +42,18 @@ class KernelShap(Shap):
         budgets = super().budgets(features)
         has_backgrounds = features.backgrounds.count > 1
         if self.nsamples is None:
-            shaps_budget = 2 * features.count + 2048 + _N_ENDS  # its nsamples="auto"
+            shaps_budget = 2 * features.count + 2048 + N_ENDS  # its nsamples="auto"
             shap_is_exact = shaps_budget >= budgets.most
             # Fewer masks than shap's suffice only where each background row has masks of its own.
             if has_backgrounds and not self.logit and not shap_is_exact:
                 return budgets
             return budgets._replace(default=shaps_budget)
 
-        n_masks = self.nsamples + _N_ENDS
+        n_masks = self.nsamples + N_ENDS  # a budget counts the ends, and shap's nsamples does not
         if n_masks < budgets.least:
             raise ValueError(
                 f"nsamples={self.nsamples} is too small for {features.count} features: "
-                f"the least is {budgets.least - _N_ENDS}. Raise it, or leave it out."
+                f"the least is {budgets.least - N_ENDS}. Raise it, or leave it out."
             )
         if has_backgrounds:
             return budgets._replace(default=n_masks)
@@ -97,7 +96,7 @@ class KernelShap(Shap):
         targets = tuple(columns.tolist())
 
         logits = outputs[:, :0]
-        sampled_outputs = outputs[_N_ENDS:].cpu()
+        sampled_outputs = outputs[N_ENDS:].cpu()
         if not self.logit and are_class_probabilities(sampled_outputs):
             top_logits = TopLogits.choose(sampled_outputs, targets, from_probabilities=True, device=outputs.device)
             logits = top_logits(outputs)

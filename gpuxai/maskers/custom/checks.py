@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from gpuxai.core.features import Geometry
+from gpuxai.core.features import Geometry, distinct_pairs
 from gpuxai.core.masker import Masker
 from gpuxai.io.arrays import as_tensor, copied
 
@@ -50,8 +50,7 @@ def checked_geometry(masker: Masker, n_features: int) -> Geometry:
     if pairs is not None:
         if ((pairs < 0) | (pairs >= n_features)).any():
             raise ValueError(f"{owner}.neighbour_pairs must hold indices of features, from 0 to {n_features - 1}.")
-        pairs = pairs[pairs[:, 0] != pairs[:, 1]].sort(1).values  # each once, whichever way round it was given
-        pairs = pairs.unique(dim=0) if len(pairs) else pairs
+        pairs = distinct_pairs(pairs)
 
     merges = _pairs_from(masker.hierarchy, f"{owner}.hierarchy")
     if merges is None:

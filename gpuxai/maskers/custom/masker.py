@@ -17,9 +17,9 @@ _CAUTIOUS_BATCH_SIZE = {"cpu": 32, "cuda": 256}
 
 
 class CustomMasker(DeviceMasker):
-    """It renders a few masks at once to check the user's masker, before any model call.
+    """Wraps a user's masker. The constructor checks it by rendering a few masks, before any model call.
 
-    It wraps that masker and does not extend it, so the user's attributes may have any names.
+    The user's class does not extend this one, so the user's attributes may have any names.
     """
 
     # Nothing is known of what the numbers in this input stand for. So 16 bits are tried only on a model as large as

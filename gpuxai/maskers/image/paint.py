@@ -74,6 +74,10 @@ class ImageMasker(DeviceMasker):
         names = (*map(str, self.region_ids), *self._property_names)
         return Description(feature_names=names, masking=self.masking, input=self.picture, segments=self.segments)
 
+    def batch_note(self, device: torch.device) -> str:
+        note = super().batch_note(device).removesuffix(".")
+        return f"{note}, and preprocess= if it wants another size, scaling or number of channels."
+
     def forms(self, model: ModelAdapter) -> Sequence[Self]:
         forms = [self._with_channels(position) for position in _POSITIONS_TO_TRY[self.channel_position]]
         # float64 is NumPy's default, but few models take it. A model that shows its dtype is simply given that.

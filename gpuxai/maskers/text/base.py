@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from gpuxai.core.explanation import Span, Text
-from gpuxai.core.features import Features, Geometry, UniformSizes, usual_budget
+from gpuxai.core.features import Features, Geometry, UniformSizes, distinct_pairs, usual_budget
 from gpuxai.core.masker import Description, DeviceMasker
 from gpuxai.maskers.text.words import Offsets, Split, Splitter, splitter_name
 
@@ -22,12 +22,8 @@ class WordOrder(Geometry):
     @functools.cached_property
     def neighbour_pairs(self) -> Tensor:
         features = torch.tensor([span.feature for span in self._spans])
-        pairs = torch.stack([features[:-1], features[1:]], 1).sort(1).values
-        if len(pairs) == 0:
-            return pairs
         # In a bag of words, a feature can follow itself, and a pair can occur many times.
-        distinct: Tensor = pairs[pairs[:, 0] != pairs[:, 1]].unique(dim=0)
-        return distinct
+        return distinct_pairs(torch.stack([features[:-1], features[1:]], 1))
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
