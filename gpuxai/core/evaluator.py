@@ -7,11 +7,12 @@ inputs at once, so that their rows share forward passes.
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Literal
 
 from torch import Tensor, nn
 
 from gpuxai.core.features import Features
+from gpuxai.core.trees import TreeContext
 
 N_ENDS = 2  # a game's ends are its masks with all features kept and with none
 
@@ -75,17 +76,6 @@ class GradientContext:
     def per_pixel(self, batch: Tensor) -> Tensor:
         """The sum over the channels of a batch."""
         return batch if self.channel_axis is None else batch.sum(self.channel_axis)
-
-
-@dataclass(frozen=True, kw_only=True)
-class TreeContext:
-    """The model on one row, for a method that reads its trees."""
-
-    ensemble: Any  # the estimator, or the model as it was given
-    scores: Tensor  # [C] float64, on the whole row
-    score_units: str  # "probability" if the scores are known to be that, or else "raw"
-    output: Any  # the explainer's `output` option
-    predicted: int  # the column with the greatest score
 
 
 class Evaluator(ABC):

@@ -37,6 +37,8 @@ class Record:
     masking: dict[str, Any]  # how the input was cut into features, and how they were hidden
     mirrored: tuple[str, str] | None = None  # the model's two classes, where one's values are the other's negated
     mirror_sum: int = 1  # of the two classes' outputs: 1 for probabilities, and 0 for margins or log-odds
+    # A classifier's own label for each column, where those are numbers other than the columns' indices.
+    class_labels: tuple[float, ...] | None = None
 
 
 class Span(NamedTuple):

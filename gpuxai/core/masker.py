@@ -157,6 +157,10 @@ class DeviceMasker(Masker):
         """The layouts or dtypes in which the model might want this input, in order. The first that runs is used."""
         return [self]
 
+    def other_fills(self) -> Sequence["DeviceMasker"]:
+        """The same input and features, hidden in other ways, for the engine to try if this way hides too little."""
+        return []
+
     @property
     def feature_names(self) -> tuple[str, ...]:  # type: ignore[override]
         description = self.describe()

@@ -114,6 +114,11 @@ class ModelAdapter(ABC):
         """Whether dropout and batch statistics are known to be off. A function hides that."""
         return False
 
+    @property
+    def margin_function(self) -> Callable[[Any], Any] | None:
+        """For a boosted ensemble, the function from a batch to the sum of its trees."""
+        return None
+
     def digest(self) -> str | None:
         """A fingerprint of the weights."""
         return None

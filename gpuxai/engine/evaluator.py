@@ -6,13 +6,15 @@ from collections.abc import Callable, Mapping, Sequence
 import torch
 from torch import Tensor, nn
 
-from gpuxai.core.evaluator import Evaluator, GradientContext, OutputName, Outputs, TreeContext
+from gpuxai.core.evaluator import Evaluator, GradientContext, OutputName, Outputs
 from gpuxai.core.masker import Rows
 from gpuxai.core.model import ModelAdapter, ScoreKind
+from gpuxai.core.trees import TreeContext
 from gpuxai.engine.batches import Batcher, Job, Reader
 from gpuxai.engine.probe import Probe
 from gpuxai.engine.runners import Runners
 from gpuxai.engine.top_logits import TopLogits
+from gpuxai.engine.trees import tree_context
 
 # An output that changes by a share of itself that is under both of these has only been rounded differently.
 _NOISE_EPSILONS = 64  # times the machine epsilon of the scores' dtype
@@ -164,14 +166,7 @@ class ModelEvaluator(Evaluator):
         return images[:1], images[1:]
 
     def trees(self, index: int) -> TreeContext:
-        model, probe = self._model, self._probes[index]
-        return TreeContext(
-            ensemble=model.given if model.estimator is None else model.estimator,
-            scores=probe.scores[0].to("cpu", torch.float64),
-            score_units="probability" if model.gives_probabilities else "raw",
-            output=model.output,
-            predicted=probe.predicted.target,
-        )
+        return tree_context(self._model, self._probes[index], self._batcher, self._runners.as_given)
 
 
 def _logit_reader(probe: Probe) -> Reader:

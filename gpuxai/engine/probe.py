@@ -58,6 +58,7 @@ class Probe:
     target_names: tuple[str, ...]
     predicted: Predicted
     mirror: Mirror | None
+    class_labels: tuple[float, ...] | None = None  # as in `Record`
 
     is_too_light_to_tune: bool  # the model does so little that a faster variant would gain nothing
     tuning: Tuning | None = None  # None runs the model as given

@@ -17,6 +17,7 @@ from gpuxai.core.model import ModelAdapter, UnreadableScoresError
 from gpuxai.engine import consistency, cost
 from gpuxai.engine.batches import Batcher, Job
 from gpuxai.engine.decision import find_decision
+from gpuxai.engine.fill_choice import better_fill
 from gpuxai.engine.folding import FoldFinder, Folds
 from gpuxai.engine.options import EngineOptions
 from gpuxai.engine.probe import MINIMAL_BUDGET, Probe, Query, probe_masks, without_empty_mask
@@ -68,6 +69,15 @@ class Prober:
         probes = []
         for query, query_masks, query_scores, query_repeats in zip(queries, masks, scores, repeats, strict=True):
             probes.append(self._read(query, query_masks, query_scores, query_repeats, names, needs, observed))
+
+        for index, probe in enumerate(probes):
+            masker, n_calls = better_fill(probe, self._batcher, self._runner)
+            if masker is not None:
+                (new_scores,) = self._batcher.scores(self._runner, [masker], [probe.masks])
+                query = replace(queries[index], masker=masker)
+                n_calls += probe.n_evals
+                probe = self._read(query, probe.masks, new_scores, new_scores[:0], names, needs, observed)
+            probes[index] = replace(probe, n_evals=probe.n_evals + n_calls)
 
         if self._options.check_batch_independence:
             n_tried += consistency.check_batch_independence(self._batcher, self._runner, maskers[0], scores[0])

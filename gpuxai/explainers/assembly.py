@@ -88,6 +88,7 @@ def _record(probe: Probe, attribution: Attribution, request: Request, descriptio
         precision=probe.precision,
         precision_error=probe.game.precision_error,
         masking=description.masking,
+        class_labels=probe.class_labels,
     )
     if probe.mirror is None:
         return record

@@ -47,6 +47,8 @@ class Explainer:
             to use.
         output: what to explain: "raw", "probability", "softmax", "sigmoid", "log_odds", or a function of what
             the model returns.
+        scores: "logits" or "probabilities": what the model returns. It is needed only where `output` depends on that,
+            and neither the model's type nor its answers tell.
         class_names: a name for each output.
         device: where to run; by default the module's own device, or else the input's.
         precision: "auto" uses 16 bits where a probe allows; "full" is the model's own; "bfloat16", "float16".
@@ -61,6 +63,7 @@ class Explainer:
         masker: Callable[[Any], Masker],
         *,
         output: Output = "raw",
+        scores: str | None = None,
         class_names: ClassNames | None = None,
         device: str | torch.device | None = None,
         precision: str = "auto",

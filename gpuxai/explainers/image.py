@@ -34,7 +34,7 @@ class ImageExplainer(Explainer):
         layout: "channels_first" or "channels_last", for arrays whose shape does not tell.
         properties: "colour", "sharpness" or both: properties of the whole image, as features beside its regions.
         volume: the inputs are 3-D volumes, `[C, Z, H, W]`.
-        output, class_names, device, precision, batch_size, compile: as for `Explainer`.
+        output, scores, class_names, device, precision, batch_size, compile: as for `Explainer`.
     """
 
     masker: Image
@@ -48,6 +48,7 @@ class ImageExplainer(Explainer):
         n_segments: int = 50,
         fill: Fill = "mean",
         output: Output = "raw",
+        scores: str | None = None,
         class_names: ClassNames | None = None,
         device: str | torch.device | None = None,
         precision: str = "auto",
@@ -70,6 +71,7 @@ class ImageExplainer(Explainer):
             model,
             masker,
             output=output,
+            scores=scores,
             class_names=class_names,
             device=device,
             precision=precision,

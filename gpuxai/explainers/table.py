@@ -30,7 +30,7 @@ class TabularExplainer(Explainer):
         categorical: columns whose numbers are codes, which LIME must not put in ranges.
         n_bins: the ranges that LIME cuts each other column of numbers into.
         precision: "auto" is the model's own here, as 16 bits cannot hold a table's numbers.
-        output, class_names, device, batch_size, compile: as for `Explainer`.
+        output, scores, class_names, device, batch_size, compile: as for `Explainer`.
     """
 
     masker: Table
@@ -48,6 +48,7 @@ class TabularExplainer(Explainer):
         categorical: Iterable[Any] = (),
         n_bins: int = 4,
         output: Output = "raw",
+        scores: str | None = None,
         class_names: ClassNames | None = None,
         device: str | torch.device | None = None,
         precision: str = "auto",
@@ -68,6 +69,7 @@ class TabularExplainer(Explainer):
             model,
             masker,
             output=output,
+            scores=scores,
             class_names=class_names,
             device=device,
             precision=precision,

@@ -29,7 +29,7 @@ class TextExplainer(Explainer):
         mask_token: by default the tokenizer's, or "UNKWORDZ" without one.
         max_length: what the model reads of a text, in tokens, or in words without a tokenizer. The rest is cut off
             first. By default it is the tokenizer's own limit.
-        output, class_names, device, precision, batch_size, compile: as for `Explainer`.
+        output, scores, class_names, device, precision, batch_size, compile: as for `Explainer`.
     """
 
     masker: Text
@@ -44,6 +44,7 @@ class TextExplainer(Explainer):
         mask_token: str | None = None,
         max_length: int | None = None,
         output: Output = "raw",
+        scores: str | None = None,
         class_names: ClassNames | None = None,
         device: str | torch.device | None = None,
         precision: str = "auto",
@@ -54,6 +55,7 @@ class TextExplainer(Explainer):
             model,
             Text(tokenizer, features=features, fill=fill, mask_token=mask_token, max_length=max_length),
             output=output,
+            scores=scores,
             class_names=class_names,
             device=device,
             precision=precision,

@@ -10,10 +10,11 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from gpuxai.core.attribution import Attribution, Units
-from gpuxai.core.evaluator import Evaluator, Game, TreeContext
+from gpuxai.core.evaluator import Evaluator, Game
 from gpuxai.core.extras import import_extra
 from gpuxai.core.features import Features, TableRow
 from gpuxai.core.method import BatchedMethod, Budgets, Needs, SamplingOptions
+from gpuxai.core.trees import TreeContext
 
 Floats = NDArray[np.float64]
 

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from gpuxai.core.model import Output, ScoreKind
 from gpuxai.models.function import FunctionModel
+from gpuxai.models.margins import margin_function
 from gpuxai.models.torch_module import TorchModel, owner_of
 
 _SCORING_METHODS = ("predict_proba", "decision_function", "predict")  # the most informative first
@@ -36,6 +37,10 @@ class EstimatorModel(FunctionModel):
             return None
         labels: list[Any] = classes.tolist()
         return labels
+
+    @property
+    def margin_function(self) -> Callable[[Any], Any] | None:
+        return margin_function(self.estimator)
 
     def pick_scores(self, returned: Any) -> Any:
         is_margin = self.function_name == "decision_function" and self.output == "raw"
