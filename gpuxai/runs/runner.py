@@ -69,8 +69,7 @@ def run(
             names = inputs.names()
             lock.enter_context(store.locked())
             pending = pending_names(inputs, names, store, settings, redo_changed)
-            if settings["weights"] is None:
-                check_model(explainer, request, inputs, sorted(set(names) - set(pending)), store)
+            check_model(explainer, request, inputs, sorted(set(names) - set(pending)), store)
             return pending, len(names)
 
         pending, n_inputs = processes.gather(plan)[0]
