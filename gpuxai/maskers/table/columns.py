@@ -4,12 +4,14 @@ Masking works on the matrix, so it is the same few tensor operations for every k
 is taken from `sys.modules`, and only for values that came from it.
 """
 
+import datetime
 import functools
 import math
 import sys
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from numbers import Real
+from decimal import Decimal
+from numbers import Integral, Real
 from typing import Any, Literal
 
 import numpy as np
@@ -20,6 +22,19 @@ from gpuxai.io.arrays import as_array, is_frame, plain, records
 
 Container = Literal["frame", "array", "tensor"]
 Cell = float | int | bool | str | None  # a value that JSON can hold; None is missing
+Kind = Literal["boolean", "integer", "float", "text", "date", "time", "duration", "other"]
+
+# The narrowest kind comes first, since a bool is also an integer, and an integer a real number.
+_TYPES_OF_KIND: dict[Kind, Any] = {
+    "boolean": bool,
+    "duration": (datetime.timedelta, np.timedelta64),
+    "integer": Integral,
+    "float": (Real, Decimal),
+    "text": str,
+    "date": (datetime.date, np.datetime64),
+    "time": datetime.time,
+}
+_KIND_OF_NUMPY_KIND: dict[str, Kind] = {"b": "boolean", "i": "integer", "u": "integer"}
 
 _EXACT_INTEGERS = 1 << 53  # float64 holds every integer below this
 
@@ -64,6 +79,22 @@ class Column:
             raise TypeError(f"Column {name!r} holds lists or arrays. Give each value a column of its own.") from None
         _, first_rows = np.unique(encoded, return_index=True)
         return Column(name, values.dtype, values.take(first_rows), codes), encoded.astype(float)
+
+    @functools.cached_property
+    def kind(self) -> Kind:
+        """What the values are, whichever library holds them. A categorical column has the kind of its categories."""
+        if self.levels is None:
+            return "integer" if self.holds_int_objects else _KIND_OF_NUMPY_KIND.get(self.dtype.kind, "float")
+        values = self.known_values
+        for kind, types in _TYPES_OF_KIND.items():
+            if values and all(isinstance(value, types) for value in values):
+                return kind
+        return "other"
+
+    @property
+    def known_values(self) -> list[Any]:
+        """The distinct values of a column of text, categories or dates, less any missing one. Numbers list none."""
+        return [value for value in self.codes if value is not None]
 
     @property
     def holds_text(self) -> bool:
