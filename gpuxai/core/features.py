@@ -80,6 +80,16 @@ class Backgrounds:
     covariates: Callable[[Tensor], Tensor] | None = None
 
 
+class Differences(NamedTuple):
+    """The few features in which each background differs from the input, as a sparse row does from another.
+
+    A mask then has a place only for those of the background that it is run with: entry k is `by_background[j][k]`.
+    """
+
+    by_background: Sequence[Tensor]  # indices, below `n_features`
+    n_features: int  # those in which any background differs
+
+
 class TableRow(NamedTuple):
     """A row and its background as plain numbers, for TreeSHAP."""
 
@@ -97,7 +107,10 @@ class Features:
     geometry: Geometry = field(default_factory=Geometry)
     neighbourhood: Neighbourhood = field(default_factory=Neighbourhood)
     backgrounds: Backgrounds = field(default_factory=Backgrounds)
+    differences: Differences | None = None  # only for a method that can explain each background apart
     table: TableRow | None = None  # only for a method that reads trees
+    # For a method that reads trees, `[C]`: the feature of each column of the model's batch.
+    column_features: Tensor | None = None
 
     def is_enumerated_by(self, budget: int) -> bool:
         """Whether a budget covers every possible mask."""
@@ -107,3 +120,13 @@ class Features:
 def usual_budget(n_features: int, least: int = 512) -> int:
     """Twenty masks for each feature."""
     return max(least, 20 * n_features)
+
+
+def one_fit_budget(n_features: int) -> int:
+    """Enough masks for a fit of its own, among many whose errors average out."""
+    return 4 * n_features + 32
+
+
+def least_budget(n_features: int) -> int:
+    """A pair of masks for each slope, and the two ends."""
+    return 2 * n_features + 2

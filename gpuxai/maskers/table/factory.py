@@ -141,13 +141,6 @@ class Table(MaskerFactory):
             return f"method={method.name!r} has no similar fill. Use 'shap', or leave fill out."
         if needs.reads != "trees":
             return super().objection(method)
-        columns = self.background.schema.columns
-        has_groups = len(self.feature_names) < len(columns)
-        if has_groups or any(column.levels is not None for column in columns):
-            return (
-                f"method={method.name!r} takes columns of numbers, each a feature of its own. "
-                "Use 'shap' for this table."
-            )
         return None
 
     def source(self, inputs: Any, targets: Any, shareable: bool, /) -> RowSource:

@@ -129,6 +129,7 @@ class TableMasker(RowMasker):
             cheap=True,
             backgrounds=Backgrounds(len(background.rows), background.weights, background.covariates),
             table=TableRow(self.row, background.rows) if self.for_trees else None,
+            column_features=background.owners if self.for_trees else None,
         )
 
     def renderer(self, format: Format) -> Callable[[Rows], Tensor]:
