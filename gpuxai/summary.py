@@ -12,6 +12,7 @@ from torch import Tensor
 from gpuxai.core.checks import whole_number
 from gpuxai.core.explanation import Z95, Cells, Explanation, Text, signed_row
 from gpuxai.core.extras import import_extra
+from gpuxai.core.targets import Column
 from gpuxai.plots import text
 
 if TYPE_CHECKING:
@@ -265,7 +266,7 @@ def _is_mirrored(explanation: Explanation) -> bool:
 def _values_for(explanation: Explanation, target: int | str | None) -> tuple[str, Tensor]:
     """The name of the class that is summarised, and the values for it."""
     if _is_mirrored(explanation):
-        name, row, sign = signed_row(explanation, 1 if target is None else target)
+        name, row, sign = signed_row(explanation, Column(1) if target is None else target)
         return name, sign * explanation.values[row].double()
     row = explanation.row(target)
     return explanation.target_names[row], explanation.values[row].double()

@@ -8,6 +8,19 @@ from torch import Tensor
 class TokenIds(dict[str, Tensor]):
     """Tokenised texts, given to the model by keyword: `input_ids`, `attention_mask` and any others, `[B, L]` each."""
 
+    def without_padding(self) -> list[tuple["TokenIds", int]]:
+        """The batch cut into runs of rows of one length, each with its number of rows."""
+        attention_mask = self["attention_mask"]
+        _, counts = attention_mask.sum(1).unique_consecutive(return_counts=True)
+        pieces = []
+        start = 0
+        for count in counts.tolist():
+            is_text = attention_mask[start] > 0
+            rows = slice(start, start + count)
+            pieces.append((TokenIds({keyword: ids[rows][:, is_text] for keyword, ids in self.items()}), count))
+            start += count
+        return pieces
+
 
 @dataclass(frozen=True)
 class PatchBatch:

@@ -39,6 +39,8 @@ class Game:
     targets: tuple[int, ...]  # the T columns of the model's scores that are explained
     ends: Tensor  # [2, T] float64: the outputs with all kept and with none kept, on the device that outputs arrive on
     spread: Tensor  # [T]: the outputs' standard deviation over a few masks
+    # [backgrounds, T] float64, on the CPU: each background's outputs with none kept. None if there is only one.
+    background_outputs: Tensor | None = None
     cheap: bool = False  # the model is so fast that more calls lower the error sooner than a surrogate would
     precision_error: float = 0.0  # the error of 16-bit arithmetic, as a share of the outputs' spread
     decision: str = ""  # in words, for a method that needs the "decision" output
@@ -67,6 +69,8 @@ class GradientContext:
     scores: Callable[[Tensor], Tensor]  # from a batch to [B, C], with gradients
     outputs: Callable[[Tensor], Tensor]  # from those to the targets' outputs [B, T]
     scores_are_the_modules: bool  # `scores` is a call of `module` and nothing more
+    # The module has one column, and `scores` has both classes': the module's negated or complemented, then its own.
+    adds_first_class: bool = False
     targets: Sequence[int]
     image: Tensor  # a batch of one, as the model reads it
     baselines: Tensor  # the image with all hidden, once for each background
@@ -110,5 +114,5 @@ class Evaluator(ABC):
         """Run `work` on the model as it was given, with gradients on."""
         raise TypeError("These games have no model to differentiate. Use a method that only hides, such as 'shap'.")
 
-    def trees(self, index: int) -> TreeContext:
+    def trees(self) -> TreeContext:
         raise TypeError("These games have no trees to read. Use a method that only hides, such as 'shap'.")

@@ -12,6 +12,7 @@ from torch import Tensor
 from gpuxai.core.attribution import Stop
 from gpuxai.core.checks import whole_number
 from gpuxai.core.findings import Interaction, LocalTree, Rule
+from gpuxai.core.targets import Column, column_of_number, plain_target
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -85,7 +86,7 @@ class Feature(NamedTuple):
 class Explanation:
     """Attributions of T targets to D features, as CPU tensors.
 
-    Methods that take a `target` accept a class index or name from `targets`, and default to the first.
+    Methods that take a `target` read it as `explain` does, and default to the first of `targets`.
     """
 
     values: Tensor  # [T, D]
@@ -107,6 +108,12 @@ class Explanation:
     trees: tuple[LocalTree, ...] | None = None  # one per target, from Lime(tree_depth=...)
     interactions: tuple[tuple[Interaction, ...], ...] | None = None  # per target, from Lime(interactions=...)
 
+    def __post_init__(self) -> None:
+        if self.record.class_labels is not None:
+            # These are indices for certain, so they can be passed back as targets even where they look like labels.
+            object.__setattr__(self, "targets", tuple(map(Column, self.targets)))
+            object.__setattr__(self, "predicted", self.predicted._replace(target=Column(self.predicted.target)))
+
     @property
     def labels(self) -> tuple[str, ...]:
         """The features as plots name them: for a table, conditions such as "age > 41"."""
@@ -121,11 +128,12 @@ class Explanation:
         """The row of `values` that explains a target."""
         if target is None:
             return 0
-        known = self.target_names if isinstance(target, str) else self.targets
-        if target not in known:
+        wanted = column_of_number(plain_target(target), self.record.class_labels)
+        known = self.target_names if isinstance(wanted, str) else self.targets
+        if wanted not in known:
             explained = ", ".join(f"{i} ({name})" for i, name in zip(self.targets, self.target_names, strict=True))
             raise ValueError(f"Target {target!r} was not explained. Choose from {explained}, or explain it too.")
-        return known.index(target)
+        return known.index(wanted)
 
     def top(self, k: int = 5, target: int | str | None = None) -> list[Feature]:
         """The `k` features of greatest absolute value, greatest first."""
@@ -244,7 +252,8 @@ def signed_row(explanation: Explanation, target: int | str) -> SignedRow:
     """Where a target's values are. Of two mirrored classes, the one not explained is the first row negated."""
     classes = explanation.record.mirrored
     if classes:
-        index = classes.index(target) if target in classes else target
+        wanted = column_of_number(plain_target(target), explanation.record.class_labels)
+        index = classes.index(wanted) if wanted in classes else wanted
         if index in (0, 1) and index not in explanation.targets:
             return SignedRow(classes[int(index)], row=0, sign=-1)
     row = explanation.row(target)

@@ -102,6 +102,7 @@ class DeviceMasker(Masker):
     maskers of other inputs. The built-in maskers are of this kind, and a user's own is wrapped in one.
     """
 
+    pads_rows: ClassVar[bool] = False  # its batches are `TokenIds`, whose shorter rows are padded
     least_work_to_tune: ClassVar[int] = 0  # a model of fewer multiply-adds a row runs as given, on any device
 
     @property

@@ -47,6 +47,8 @@ class Needs:
     # Where a row's hidden columns come from: the background, the other bins of each column, or one real row.
     # With the last two, the features' neighbourhood is `Bins`.
     table_fill: Literal["background", "bins", "real rows"] = "background"
+    backgrounds_apart: bool = False  # it can explain each background by itself, and so takes `Features.differences`
+    score_kind: bool = False  # it asks what the scores mean, even where they are explained as they are
     decision: bool = False  # it reads the "decision" output
     margin: float | None = None  # a regressor's decision stands while its output is this near the prediction
 

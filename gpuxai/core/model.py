@@ -6,12 +6,15 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
 
+from gpuxai.core.trees import Ensemble
+
 OUTPUTS = ("raw", "probability", "softmax", "sigmoid", "log_odds")
+SCORES = ("logits", "probabilities")
 Output = str | Callable[[Any], Any]  # one of OUTPUTS, or a function of what the model returns
 Autocast = Callable[[], AbstractContextManager[Any]]
 
@@ -24,10 +27,17 @@ class ScoreKind(enum.Enum):
     """What a model's scores mean."""
 
     LOGITS = enum.auto()  # or margins: any real numbers, of which the greatest wins
+    INDEPENDENT_LOGITS = enum.auto()  # each column is the log-odds of a label of its own
+    BINARY_LOGITS = enum.auto()  # the log-odds of two classes, each the other's negative
     PROBABILITIES = enum.auto()  # of classes that exclude each other, so a row sums to 1
     INDEPENDENT_PROBABILITIES = enum.auto()  # each column on its own, as from a sigmoid
-    LABELS = enum.auto()  # one column, which holds the predicted class
-    AMOUNTS = enum.auto()  # one column, from a regressor
+    LABELS = enum.auto()  # one column of integers, which may be the predicted class
+    AMOUNTS = enum.auto()  # from a regressor
+    UNKNOWN = enum.auto()  # numbers from 0 to 1, which may be probabilities or small logits
+
+    @property
+    def is_logit(self) -> bool:
+        return self in (ScoreKind.LOGITS, ScoreKind.INDEPENDENT_LOGITS, ScoreKind.BINARY_LOGITS)
 
     @property
     def is_probability(self) -> bool:
@@ -62,7 +72,12 @@ class ModelAdapter(ABC):
     estimator: Any = None  # any other object whose method is called, such as a scikit-learn estimator
     takes_tensors: bool = False  # it is a module's forward pass, so a table must reach it as a tensor
     is_scikit_learn: bool = False
-    gives_probabilities: bool = False  # its scores are known to be probabilities before any is seen
+    # What the scores mean, if the user or the model's type or configuration says. Otherwise the probe must show it.
+    known_kind: ScoreKind | None = None
+    # A classifier's `predict`, where another method gives the scores. It may not choose the class that scores highest.
+    predictor: "ModelAdapter | None" = None
+    saved_class_names: Sequence[str] | None = None  # those that came with a model that was loaded by name
+    one_column_kind: ScoreKind | None = None  # set only in a copy from `with_both_classes`
     text_input: TextInput = TextInput()
     max_batch_size: int | None = None
 
@@ -76,13 +91,19 @@ class ModelAdapter(ABC):
         """Whether it is an estimator that was fitted to classes."""
         return False
 
-    def are_labels(self, scores: Tensor) -> bool:
-        """Whether these scores `[N, C]` are a classifier's predicted labels, as its `predict` gives them."""
-        return self.is_classifier and scores.shape[1] == 1 and bool((scores.double() % 1 == 0).all())
-
     @property
     def class_names(self) -> Sequence[Any] | None:
-        return self.labels
+        return self.saved_class_names
+
+    @property
+    def fitted_columns(self) -> Sequence[str] | None:
+        """The names of the table's columns that it was fitted on, in their order."""
+        return None
+
+    @property
+    def was_fitted_on_array(self) -> bool:
+        """Whether it is known to have been fitted on a table without names."""
+        return False
 
     @property
     def dtype(self) -> torch.dtype | None:
@@ -109,14 +130,8 @@ class ModelAdapter(ABC):
         """Whether it looks integers up in a table, and so may need them as integers."""
         return False
 
-    @property
-    def is_in_eval_mode(self) -> bool:
-        """Whether dropout and batch statistics are known to be off. A function hides that."""
-        return False
-
-    @property
-    def margin_function(self) -> Callable[[Any], Any] | None:
-        """For a boosted ensemble, the function from a batch to the sum of its trees."""
+    def ensemble(self) -> Ensemble | None:
+        """The trees of a forest or boosted ensemble, as they are now."""
         return None
 
     def digest(self) -> str | None:
@@ -134,7 +149,10 @@ class ModelAdapter(ABC):
 
     @abstractmethod
     def eval_no_grad(self, device: torch.device) -> AbstractContextManager[None]:
-        """Eval mode without gradients or autocast, whatever the caller's modes. Every flag is put back afterwards."""
+        """Eval mode without gradients or autocast, whatever the caller's modes. Every flag is put back afterwards.
+
+        Another thread that asks for the same module waits until then.
+        """
 
     @abstractmethod
     def scores(self, function: Callable[..., Any], batch: Any, n_rows: int, autocast: Autocast) -> Tensor:
@@ -146,13 +164,16 @@ class ModelAdapter(ABC):
         """
 
     @abstractmethod
-    def score_kind(self, scores: Tensor, output: str, from_linear_layer: bool) -> ScoreKind:
-        """What the scores mean, given a few rows of them on the CPU.
+    def with_both_classes(self, kind: ScoreKind) -> Self:
+        """For a binary classifier that scores only its second class: a copy whose scores have a column for each."""
 
-        Args:
-            output: the name in `OUTPUTS` that they will be read as.
-            from_linear_layer: the engine saw them come straight from a linear layer or a convolution.
-        """
+
+def both_classes(scores: Tensor, kind: ScoreKind) -> Tensor:
+    """From the second of two classes' scores `[B, 1]` to those of both, `[B, 2]`."""
+    if kind.is_logit:
+        return torch.cat([-scores, scores], 1)
+    scores = scores.to(torch.promote_types(scores.dtype, torch.float32))
+    return torch.cat([1 - scores, scores], 1)
 
 
 def tensors_of(module: nn.Module) -> Iterator[Tensor]:

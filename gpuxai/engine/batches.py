@@ -1,5 +1,6 @@
 """The loop that renders masks and runs the model, one batch at a time."""
 
+import enum
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -8,11 +9,20 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from gpuxai.core.batches import TokenIds
 from gpuxai.core.checks import is_out_of_memory
 from gpuxai.core.masker import DeviceMasker, Format, Rows
 from gpuxai.engine.devices import threads
 
 Reader = Callable[[Tensor], Tensor]  # from a batch's scores [B, C] to the columns that are kept of them
+
+
+class Batching(enum.IntEnum):
+    """Which rows may share a forward pass, from the fastest way to the one that suits every model."""
+
+    ANY = enum.auto()
+    UNPADDED = enum.auto()  # texts of one length, for a model that feels its padding
+    ALONE = enum.auto()  # for a model whose rows affect each other
 
 
 @dataclass(frozen=True)
@@ -54,10 +64,17 @@ class Batcher:
     It halves the batch when memory runs out, and keeps that size for later jobs.
     """
 
-    def __init__(self, size: int, on_progress: Callable[[float], Any] | None = None) -> None:
-        self.size = size
+    def __init__(
+        self, size: int, on_progress: Callable[[float], Any] | None = None, batching: Batching = Batching.ANY
+    ) -> None:
+        self.batching = batching
+        self._most_rows = size
         self._on_progress = on_progress
         self._model_threads: int | None = None
+
+    @property
+    def size(self) -> int:
+        return 1 if self.batching is Batching.ALONE else self._most_rows
 
     def run(self, runner: Runner, jobs: Sequence[Job]) -> list[dict[Any, Tensor]]:
         """Each job's named outputs, with a row for each mask, on the runner's device.
@@ -105,7 +122,11 @@ class Batcher:
         batch = spans[0].task.job.masker.join(parts)
         del parts  # or they would take as much memory again during the forward pass
         with threads(self._model_threads):
-            return runner.forward(batch, n_rows + padding).to(runner.format.device)
+            if self.batching is not Batching.ANY and isinstance(batch, TokenIds):
+                scores = torch.cat([runner.forward(*piece) for piece in batch.without_padding()])
+            else:
+                scores = runner.forward(batch, n_rows + padding)
+        return scores.to(runner.format.device)
 
     def halve(self, n_rows: int, error: BaseException) -> None:
         """After a batch of `n_rows` raised `error`: go on with half as many if memory ran out, or else raise."""
@@ -115,7 +136,7 @@ class Batcher:
             raise MemoryError(
                 "Out of memory with a batch of one. Use a smaller input or model, free the device, or choose another."
             ) from error
-        self.size = n_rows // 2
+        self._most_rows = n_rows // 2
 
     @contextmanager
     def leaving_threads_to_model(self) -> Iterator[None]:

@@ -2,8 +2,9 @@
 
 import math
 import sys
+import threading
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
@@ -34,31 +35,56 @@ class WorkCounter(TorchFunctionMode):
     def __init__(self) -> None:
         super().__init__()
         self.multiply_adds = 0
-        self._last_row: Tensor | None = None  # of the last layer's result, if that had one number for each unit
+        self.half: torch.dtype | None = None  # the 16-bit type that a layer computed in, if any did
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result = func(*args, **(kwargs or {}))
+        kwargs = kwargs or {}
+        # A module is put in eval mode, but a function may hide one. This stops it before its statistics change.
+        if func is torch.nn.functional.batch_norm and kwargs["training"] and args[1] is not None:
+            raise ValueError(
+                "The model holds a batch norm in training mode, whose answers depend on the batch and change the "
+                "model. Call .eval() on any module inside it, or give the explainer the module itself."
+            )
+        result = func(*args, **kwargs)
         if func in _LINEAR_LAYERS and len(args) > 1 and isinstance(args[1], Tensor):
             weight = args[1]  # [units, ...]
             self.multiply_adds += result.numel() * weight.shape[1:].numel()
-            could_be_scores = not result.is_nested and result.numel() == len(result) * len(weight) > 0
-            self._last_row = result[-1].flatten().clone() if could_be_scores else None
+            if result.itemsize == 2:
+                self.half = result.dtype
         return result
 
     def is_under(self, limit: int, n_rows: int) -> bool:
         """Whether a row took less work than `limit`. A model that showed none may be scripted, or not PyTorch's."""
         return 0 < self.multiply_adds < limit * n_rows
 
-    def last_layer_gave(self, scores: Tensor) -> bool:
-        """Whether the last linear layer's result is a row of these scores, so that no softmax came after it."""
-        if self._last_row is None or self._last_row.shape != scores.shape[1:]:
-            return False
-        return bool((scores == self._last_row.to(scores)).all(1).any())
+
+class _Uncompiled:
+    """Runs compiled models eagerly. torch has one such switch for all threads, so the last to leave turns it off."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._depth = 0
+        self._stance = ExitStack()
+
+    @contextmanager
+    def __call__(self) -> Iterator[None]:
+        with self._lock:
+            if self._depth == 0 and "torch._dynamo" in sys.modules:  # nothing is compiled without that module
+                self._stance.enter_context(torch.compiler.set_stance("force_eager"))
+            self._depth += 1
+        try:
+            yield
+        finally:
+            with self._lock:
+                self._depth -= 1
+                if self._depth == 0:
+                    self._stance.close()
+
+
+uncompiled = _Uncompiled()  # for watching a model, which would otherwise be compiled again for the watcher's sake
 
 
 @contextmanager
 def counting() -> Iterator[WorkCounter]:
-    # Run a compiled model eagerly, or it would be compiled again for the count's sake.
-    may_be_compiled = "torch._dynamo" in sys.modules
-    with torch.compiler.set_stance("force_eager") if may_be_compiled else nullcontext(), WorkCounter() as work:
+    with uncompiled(), WorkCounter() as work:
         yield work

@@ -14,6 +14,7 @@ from gpuxai.engine.readout import Readout
 from gpuxai.engine.top_logits import as_logits
 
 _LEAST_FLOAT64 = 1e-300  # a probability is floored only here, as the margin must rank even the surest masks
+_COMPETING_KINDS = (ScoreKind.LOGITS, ScoreKind.BINARY_LOGITS, ScoreKind.PROBABILITIES)
 
 
 @dataclass(frozen=True)
@@ -60,19 +61,19 @@ def find_decision(
     targets: Sequence[int],
     names: Sequence[str],
     predicted: Predicted,
-    whole_outputs: Tensor,
+    whole_scores: Tensor,
     margin: float | None,
 ) -> Decision:
     """The decision on the whole input.
 
     Args:
         names: of every column of the scores.
-        whole_outputs: `[T]`, the targets' outputs on the whole input.
+        whole_scores: `[1, C]`, of the whole input.
         margin: if given, the decision is that the output stays this near the prediction.
     """
     if len(targets) > 1:
         raise ValueError("A rule explains one decision. Give one target, or none.")
-    name, prediction, kind = names[targets[0]], float(whole_outputs), readout.kind
+    name, prediction, kind = names[targets[0]], float(readout(whole_scores)), readout.kind
 
     if margin is not None:
         description = f"{name} is {prediction:.4g} ± {margin:g}"
@@ -82,13 +83,18 @@ def find_decision(
     if kind is ScoreKind.LABELS:
         return OutputInRange(readout, f"{name} = {prediction:g}", prediction - 0.5, prediction + 0.5)
 
-    classes_compete = len(names) > 1 and readout.output != "sigmoid" and kind is not ScoreKind.INDEPENDENT_PROBABILITIES
+    classes_compete = len(names) > 1 and readout.output != "sigmoid" and kind in _COMPETING_KINDS
     if classes_compete:
         if targets[0] != predicted.target:
             raise ValueError(f"A rule explains the model's own decision, {predicted.name!r}. Leave target out.")
+        if int(whole_scores.double().argmax()) != predicted.target:
+            raise ValueError(
+                f"The model predicts {name!r}, though another class scores higher. To explain that decision, give the "
+                "explainer the model's predict method."
+            )
         return ClassLeads(readout, name)
 
-    is_logit = readout.output == "log_odds" or (readout.output == "raw" and not kind.is_probability)
+    is_logit = readout.output == "log_odds" or (readout.output == "raw" and kind.is_logit)
     threshold = 0.0 if is_logit else 0.5
     if prediction > threshold:
         return OutputInRange(readout, f"{name} > {threshold:g}", low=threshold)

@@ -1,5 +1,6 @@
 """The engine, and the one way to open an evaluation."""
 
+import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, contextmanager, nullcontext
 from typing import Any, NamedTuple
@@ -10,7 +11,7 @@ from torch import Tensor
 from gpuxai.core.masker import DeviceMasker
 from gpuxai.core.method import Needs
 from gpuxai.core.model import ModelAdapter
-from gpuxai.engine.batches import Batcher
+from gpuxai.engine.batches import Batcher, Batching
 from gpuxai.engine.devices import check_device
 from gpuxai.engine.evaluator import ModelEvaluator
 from gpuxai.engine.options import EngineOptions
@@ -44,7 +45,7 @@ class Engine:
         self.options = options
         self._moved_copy = Replica()  # of a module that is on another device than the one asked for
         self._tuned_copy = Replica()
-        self._frozen_runners: FrozenRunners | None = None
+        self._frozen_runners: dict[int, FrozenRunners] = {}  # by thread, while it is in `frozen_weights`
 
     def device(self, input_device: torch.device) -> torch.device:
         """Where the model runs: where the user asks, else where its weights are, else where the input is."""
@@ -79,16 +80,19 @@ class Engine:
         batcher = Batcher(self.batch_size(queries[0].masker), on_progress)
         with self.model.eval_no_grad(device):
             # First, a few masks on the model as given settle the targets, and show what kind of model it is.
-            as_given = make_variant(self.model, device, self._moved_copy)
-            prober = Prober(self.model, self.options, batcher, as_given)
+            prober = Prober(self.options, batcher, make_variant(self.model, device, self._moved_copy))
             probes, observed = prober.probe(queries, needs, class_names)
+            as_given = prober.as_given
 
             # Then the same masks run on faster variants, and each input takes the first that agrees.
-            tuned = TunedVariants(self.model, device, self._tuned_copy, observed.folds)
+            tuned = TunedVariants(as_given.model, device, self._tuned_copy, observed.folds)
             probes = choose_tunings(probes, tuned, batcher, self.options, needs, tolerance)
 
-            runners = Runners(as_given, tuned, batcher, self.options.compile, self._frozen_runners)
-            evaluator = ModelEvaluator(self.model, probes, runners, batcher)
+            # Compiling needs batches of one shape, which texts without padding are not.
+            has_one_shape = batcher.batching is Batching.ANY or not queries[0].masker.pads_rows
+            frozen = self._frozen_runners.get(threading.get_ident())
+            runners = Runners(as_given, tuned, batcher, self.options.compile and has_one_shape, frozen)
+            evaluator = ModelEvaluator(as_given.model, probes, runners, batcher)
             is_small = all(probe.game.n_features <= _MOST_FEATURES_FOR_ONE_THREAD for probe in probes)
             threads = batcher.leaving_threads_to_model() if observed.is_non_torch and is_small else nullcontext()
             with threads, closing(evaluator):
@@ -103,7 +107,7 @@ class Engine:
         batcher = Batcher(self.batch_size(masker))
         with self.model.eval_no_grad(device):
             as_given = make_variant(self.model, device, self._moved_copy)
-            (masker,), _ = Prober(self.model, self.options, batcher, as_given).accepted_forms([masker])
+            (masker,), _ = Prober(self.options, batcher, as_given).accepted_forms([masker])
             return batcher.scores(as_given.runner(), [masker], [masks], [backgrounds])[0]
 
     @contextmanager
@@ -112,9 +116,9 @@ class Engine:
 
         The evaluations that are opened inside it then share one compiled model, which holds the weights as constants.
         """
-        outer = self._frozen_runners
-        self._frozen_runners = {}
+        thread = threading.get_ident()
+        self._frozen_runners[thread] = {}
         try:
             yield
         finally:
-            self._frozen_runners = outer
+            self._frozen_runners.pop(thread, None)

@@ -142,6 +142,7 @@ class ModelEvaluator(Evaluator):
                 scores=scores,
                 outputs=probe.readout,
                 scores_are_the_modules=isinstance(function, nn.Module) and not callable(self._model.output),
+                adds_first_class=self._model.one_column_kind is not None,
                 targets=probe.game.targets,
                 image=image,
                 baselines=baselines,
@@ -165,8 +166,8 @@ class ModelEvaluator(Evaluator):
             raise TypeError("Gradients need a floating-point input. Give a float image, or use 'shap'.")
         return images[:1], images[1:]
 
-    def trees(self, index: int) -> TreeContext:
-        return tree_context(self._model, self._probes[index], self._batcher, self._runners.as_given)
+    def trees(self) -> TreeContext:
+        return tree_context(self._model, self._probes, self._batcher, self._runners.as_given)
 
 
 def _logit_reader(probe: Probe) -> Reader:

@@ -21,7 +21,6 @@ class EngineOptions:
     try_forms: bool = True  # find which of the masker's `forms` the model takes, such as channels first or last
     tune: bool = True  # look for a faster variant of the model
     skip_model_checks: bool = False  # probe only with all kept and none kept, and accept even a noisy model
-    check_batch_independence: bool = False  # refuse a model whose scores for a row depend on the other rows
     cheap_multiply_adds: int | None = None  # in place of `cost.cheap_limit`
     unnamed_column: str = "class"  # what a column of the scores is called, before its number, if it has no name
 

@@ -84,7 +84,9 @@ class _Search:
                 probe = probes[index]
                 probe = replace(probe, n_evals=probe.n_evals + len(probe.masks))
                 if math.isfinite(error) and error <= limit:
-                    game = replace(probe.game, precision_error=error if is_16_bit else 0.0)
+                    # A model that is given in 16 bits has an error already.
+                    total_error = math.hypot(probe.game.precision_error, error if is_16_bit else 0.0)
+                    game = replace(probe.game, precision_error=total_error)
                     probe = replace(probe, tuning=tuning, game=game)
                 probes[index] = probe
             waiting = [index for index in waiting if probes[index].tuning is None]

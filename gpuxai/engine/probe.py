@@ -22,7 +22,7 @@ from gpuxai.engine.variants import Tuning
 MINIMAL_BUDGET = N_ENDS  # for a caller that brings its own masks; its probe has only the ends
 
 _KEPT_SHARES = (0.4, 0.9)  # the probe's masks keep from this share of the features to that, where a classifier wavers
-# These keep all probes together, tuning included, within 5% of the budget plus 20 calls.
+# These keep all probes together, tuning included, within 5% of the budget plus 40 calls.
 _LEAST_PARTIAL_MASKS = 2
 _MOST_PARTIAL_MASKS = 10
 _BUDGET_PER_EXTRA_MASK = 200
@@ -61,14 +61,16 @@ class Probe:
     class_labels: tuple[float, ...] | None = None  # as in `Record`
 
     is_too_light_to_tune: bool  # the model does so little that a faster variant would gain nothing
+    own_half: torch.dtype | None = None  # the 16-bit type that the model computes in as given, if any
     tuning: Tuning | None = None  # None runs the model as given
 
     @property
     def precision(self) -> str:
         """The arithmetic of the method's forward passes, as the record names it."""
-        if self.tuning is None or self.tuning.half is None:
-            return "full"
-        return str(self.tuning.half).removeprefix("torch.")
+        half = self.own_half
+        if self.tuning is not None and self.tuning.half is not None:
+            half = self.tuning.half
+        return "full" if half is None else str(half).removeprefix("torch.")
 
 
 @functools.lru_cache(maxsize=256)

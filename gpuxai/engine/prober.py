@@ -1,87 +1,77 @@
 """Running the probe, and making sense of what the model answers."""
 
-import math
 from collections.abc import Sequence
-from contextlib import nullcontext, suppress
+from contextlib import suppress
 from dataclasses import replace
 from typing import NamedTuple
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from gpuxai.core.evaluator import Game
 from gpuxai.core.explanation import Predicted
 from gpuxai.core.masker import DeviceMasker
 from gpuxai.core.method import Needs
-from gpuxai.core.model import ModelAdapter, UnreadableScoresError
-from gpuxai.engine import consistency, cost
+from gpuxai.core.model import ModelAdapter, ScoreKind, both_classes
+from gpuxai.core.targets import numbers_unlike_indices
+from gpuxai.engine import score_kind
 from gpuxai.engine.batches import Batcher, Job
 from gpuxai.engine.decision import find_decision
 from gpuxai.engine.fill_choice import better_fill
-from gpuxai.engine.folding import FoldFinder, Folds
 from gpuxai.engine.options import EngineOptions
+from gpuxai.engine.own_rounding import with_own_rounding
 from gpuxai.engine.probe import MINIMAL_BUDGET, Probe, Query, probe_masks, without_empty_mask
 from gpuxai.engine.readout import Readout, find_mirror
-from gpuxai.engine.replica import can_replicate
 from gpuxai.engine.targets import column_names, resolve_targets
 from gpuxai.engine.variants import Variant
+from gpuxai.engine.watching import REFUSALS, Answers, Observed, run_independently
 
-_REFUSALS = (RuntimeError, ValueError, TypeError, IndexError, AssertionError)  # how a model rejects a form of input
 
+class _Answered(NamedTuple):
+    """One input, and what is known of it so far."""
 
-class Observed(NamedTuple):
-    """What watching the probe's forward passes showed of the model."""
-
-    folds: Folds  # the batch norms that a tuned copy may fold into their convolutions
-    is_cheap: bool = False  # as in `Game.cheap`
-    is_too_light_to_tune: bool = False
-    is_non_torch: bool = False  # it runs in another library, such as NumPy
-    ends_in_linear_layer: bool = False
+    query: Query
+    masks: Tensor  # [P, D]
+    scores: Tensor  # [P, C]
+    n_evals: int
+    kind: ScoreKind = ScoreKind.UNKNOWN
+    predicted: int | None = None  # the column that the model chooses, if it says
 
 
 class Prober:
-    """Probes inputs of one kind together, so that they share batches."""
+    """Probes inputs of one kind together, so that they share batches.
 
-    def __init__(self, model: ModelAdapter, options: EngineOptions, batcher: Batcher, as_given: Variant) -> None:
-        self._model = model
+    Attributes:
+        as_given: the model as the rest of the evaluation must run it. Probing may give it a column for a first class.
+    """
+
+    def __init__(self, options: EngineOptions, batcher: Batcher, as_given: Variant) -> None:
+        self.as_given = as_given
         self._options = options
         self._batcher = batcher
-        self._as_given = as_given
-        self._runner = as_given.runner()
-        self._device = as_given.format.device
+
+    @property
+    def _model(self) -> ModelAdapter:
+        return self.as_given.model
 
     def probe(
         self, queries: Sequence[Query], needs: Needs, class_names: Sequence[str] | None
     ) -> tuple[list[Probe], Observed]:
-        maskers, n_tried = self.accepted_forms([query.masker for query in queries])
-        queries = [replace(query, masker=masker) for query, masker in zip(queries, maskers, strict=True)]
+        inputs, observed = self._ask(queries)
+        n_columns = inputs[0].scores.shape[1]
+        class_names = self._usable_names(class_names, n_columns)
+        scores_second_class = n_columns == 1 and class_names is not None and len(class_names) == 2
 
-        if self._options.skip_model_checks:
-            masks = [probe_masks(masker.features.count, MINIMAL_BUDGET) for masker in maskers]
-            scores = self._batcher.scores(self._runner, maskers, masks)
-            repeats = [rows[:0] for rows in scores]
-            observed = Observed(folds={})
-        else:
-            masks = [probe_masks(query.masker.features.count, query.budget) for query in queries]
-            scores, repeats, observed = self._run_with_repeats(maskers, masks)
+        inputs = self._with_kinds(inputs, needs, scores_second_class)
+        if scores_second_class:
+            inputs = self._with_both_classes(inputs)
+        inputs = self._with_predictions(inputs)
 
-        names = column_names(class_names, scores[0].shape[1], self._options.unnamed_column)
-        probes = []
-        for query, query_masks, query_scores, query_repeats in zip(queries, masks, scores, repeats, strict=True):
-            probes.append(self._read(query, query_masks, query_scores, query_repeats, names, needs, observed))
-
-        for index, probe in enumerate(probes):
-            masker, n_calls = better_fill(probe, self._batcher, self._runner)
-            if masker is not None:
-                (new_scores,) = self._batcher.scores(self._runner, [masker], [probe.masks])
-                query = replace(queries[index], masker=masker)
-                n_calls += probe.n_evals
-                probe = self._read(query, probe.masks, new_scores, new_scores[:0], names, needs, observed)
-            probes[index] = replace(probe, n_evals=probe.n_evals + n_calls)
-
-        if self._options.check_batch_independence:
-            n_tried += consistency.check_batch_independence(self._batcher, self._runner, maskers[0], scores[0])
-        probes[0] = replace(probes[0], n_evals=probes[0].n_evals + n_tried)
+        names = column_names(class_names, inputs[0].scores.shape[1], self._options.unnamed_column)
+        probes = [self._read_best_fill(input, names, needs, observed) for input in inputs]
+        if observed.half is not None:
+            runner = self.as_given.runner()
+            probes = with_own_rounding(probes, observed.half, runner, self._batcher, needs.sums_to_difference)
         return self._with_mean_bases(probes), observed
 
     def accepted_forms(self, maskers: Sequence[DeviceMasker]) -> tuple[list[DeviceMasker], int]:
@@ -95,92 +85,115 @@ class Prober:
         whole_input = probe_masks(maskers[0].features.count, MINIMAL_BUDGET)[:1]
         last = len(forms[0]) - 1
         for index in range(last):
-            with suppress(*_REFUSALS):
-                self._batcher.scores(self._runner, [forms[0][index]], [whole_input])
+            with suppress(*REFUSALS):
+                self._scores([forms[0][index]], [whole_input])
                 return [masker_forms[index] for masker_forms in forms], index + 1
         return [masker_forms[last] for masker_forms in forms], last
 
-    def _run_with_repeats(
-        self, maskers: Sequence[DeviceMasker], masks: Sequence[Tensor]
-    ) -> tuple[list[Tensor], list[Tensor], Observed]:
-        """Each input's scores on its masks, its scores when the whole input is asked for again, and what was seen."""
-        with_repeat = [torch.cat([rows, rows[:1]]) for rows in masks]
-        all_scores, observed = self._run_watched(maskers, with_repeat)
-        scores = [rows[:-1] for rows in all_scores]
-        repeats = [rows[-1:] for rows in all_scores]
-        if not self._model.is_in_eval_mode:
-            # A batch norm in training mode gives equal rows of one batch equal scores, so ask in another batch too.
-            again = self._batcher.scores(self._runner, maskers, [rows[[0, 0]] for rows in masks])
-            repeats = [torch.cat(pair) for pair in zip(repeats, again, strict=True)]
-        return scores, repeats, observed
+    def _scores(self, maskers: Sequence[DeviceMasker], masks: Sequence[Tensor]) -> list[Tensor]:
+        return self._batcher.scores(self.as_given.runner(), maskers, masks)
 
-    def _run_watched(self, maskers: Sequence[DeviceMasker], masks: Sequence[Tensor]) -> tuple[list[Tensor], Observed]:
-        """The scores, with the torch operations that made them watched for batch norms and counted."""
-        finder = self._fold_finder()
-        try:
-            with finder or nullcontext(), cost.counting() as work:
-                scores = self._batcher.scores(self._runner, maskers, masks)
-        except UnreadableScoresError:  # the model ran, and this error says what to do
-            raise
-        except (RuntimeError, TypeError) as error:
-            error.add_note(maskers[0].batch_note(self._device))
-            raise
+    def _ask(self, queries: Sequence[Query]) -> tuple[list[_Answered], Observed]:
+        """Run each input's probe masks."""
+        maskers, n_tried = self.accepted_forms([query.masker for query in queries])
+        queries = [replace(query, masker=masker) for query, masker in zip(queries, maskers, strict=True)]
+        if self._options.skip_model_checks:
+            masks = [probe_masks(masker.features.count, MINIMAL_BUDGET) for masker in maskers]
+            answers = Answers(self._scores(maskers, masks), list(map(len, masks)), Observed(folds={}))
+        else:
+            masks = [probe_masks(query.masker.features.count, query.budget) for query in queries]
+            answers = run_independently(self.as_given, self._batcher, self._options, maskers, masks)
+        answers.n_evals[0] += n_tried
+        inputs = [_Answered(*fields) for fields in zip(queries, masks, answers.scores, answers.n_evals, strict=True)]
+        return inputs, answers.observed
 
-        masker = maskers[0]
-        n_rows = sum(len(rows) for rows in masks)
-        on_cpu = self._device.type == "cpu"
-        cheap_limit = self._options.cheap_multiply_adds or cost.cheap_limit(masker.shape)
-        is_rendering_bound = on_cpu and work.is_under(cost.RENDERING_BOUND * math.prod(masker.shape), n_rows)
-        # An image model that shows no work is more likely to be a scripted or exported network than NumPy code.
-        shows_no_torch = self._model.module is None and work.multiply_adds == 0
-        return scores, Observed(
-            folds=finder.folds() if finder else {},
-            is_cheap=work.is_under(cheap_limit, n_rows),
-            is_too_light_to_tune=is_rendering_bound or work.multiply_adds < masker.least_work_to_tune * n_rows,
-            is_non_torch=on_cpu and shows_no_torch and masker.features.cheap,
-            ends_in_linear_layer=work.last_layer_gave(scores[-1]),
-        )
+    def _usable_names(self, class_names: Sequence[str] | None, n_columns: int) -> Sequence[str] | None:
+        """A model's own names do not apply where an `output` function has made other columns of its scores."""
+        if class_names is None or not callable(self._model.output) or len(class_names) == n_columns:
+            return class_names
+        are_the_models = list(class_names) == list(self._model.class_names or ())
+        return None if are_the_models else class_names
 
-    def _fold_finder(self) -> FoldFinder | None:
-        """None unless a tuned copy could be made of the very module that is about to run, with something to fold."""
-        module = self._as_given.function
-        if module is not self._model.function or not isinstance(module, nn.Module) or not can_replicate(module):
-            return None
-        finder = FoldFinder(module)
-        return finder if finder.has_candidates else None
-
-    def _read(
-        self,
-        query: Query,
-        masks: Tensor,
-        scores: Tensor,
-        repeats: Tensor,
-        names: Sequence[str],
-        needs: Needs,
-        observed: Observed,
-    ) -> Probe:
-        """Make sense of one input's scores: what they mean, which are its targets, and what its outputs are."""
-        host_scores = scores.cpu()
-        consistency.check_repeats(host_scores, repeats.cpu(), self._device)
-        whole_scores = host_scores[0].double()
-        targets = resolve_targets(query.target, whole_scores, names, self._model.labels)
-        target_names = tuple(names[target] for target in targets)
-
+    def _output(self, needs: Needs) -> str:
+        """What the readout makes of the scores. The adapter has already applied any function of the user's."""
         output = self._model.output
-        units = self._model.units
-        if callable(output):  # the adapter has applied the user's function to the scores already
-            output = "raw"
-        elif needs.raw_scores:
-            output = units = "raw"
-        kind = self._model.score_kind(host_scores, output, observed.ends_in_linear_layer)
-        readout = Readout(output, kind, torch.tensor(targets, device=scores.device))
+        return "raw" if callable(output) or needs.raw_scores else output
+
+    def _with_kinds(self, inputs: list[_Answered], needs: Needs, scores_second_class: bool) -> list[_Answered]:
+        """Find what the scores mean. Where their values do not tell, and it matters, that takes one more call."""
+        purpose = None
+        if self._output(needs) != "raw":
+            purpose = f"output={self._model.output!r}"
+        elif scores_second_class:
+            purpose = "Having two class_names for one score"
+
+        kinds = [score_kind.kind_from_values(self._model, input.scores.cpu()) for input in inputs]
+        unknown = [input for input, kind in zip(inputs, kinds, strict=True) if kind is ScoreKind.UNKNOWN]
+        matters = purpose is not None or needs.decision or needs.score_kind
+        watches = bool(unknown) and matters and not self._options.skip_model_checks
+        by_operation = ScoreKind.UNKNOWN
+        if watches:
+            maskers, masks = [input.query.masker for input in unknown], [input.masks[:1] for input in unknown]
+            by_operation = score_kind.kind_from_operation(self._batcher, self.as_given.runner(), maskers, masks)
+
+        settled = []
+        for input, kind in zip(inputs, kinds, strict=True):
+            n_evals = input.n_evals + (watches and kind is ScoreKind.UNKNOWN)
+            kind = score_kind.with_operation(kind, by_operation, input.scores)
+            if purpose is not None:
+                kind = score_kind.logits_or_probabilities(kind, input.scores, purpose)
+            settled.append(input._replace(kind=kind, n_evals=n_evals))
+        return settled
+
+    def _with_both_classes(self, inputs: list[_Answered]) -> list[_Answered]:
+        """A binary classifier may score only its second class, but either can be predicted or asked for."""
+        if len({input.kind.is_logit for input in inputs}) > 1:
+            raise ValueError(f"The model's scores could be logits or probabilities. {score_kind.SAY_WHICH}")
+        kind = ScoreKind.BINARY_LOGITS if inputs[0].kind.is_logit else ScoreKind.PROBABILITIES
+        self.as_given = replace(self.as_given, model=self._model.with_both_classes(kind))
+        return [input._replace(scores=both_classes(input.scores, kind), kind=kind) for input in inputs]
+
+    def _with_predictions(self, inputs: list[_Answered]) -> list[_Answered]:
+        """Ask a classifier for its class, which under a tuned threshold or a vote may not be the highest scoring."""
+        predictor = self._model.predictor
+        if predictor is None or self._options.skip_model_checks:
+            return inputs
+        runner = replace(self.as_given, model=predictor, function=predictor.function).runner()
+        maskers, masks = [input.query.masker for input in inputs], [input.masks[:1] for input in inputs]
+        memberships = self._batcher.scores(runner, maskers, masks)
+        return [
+            input._replace(predicted=int(membership.argmax()), n_evals=input.n_evals + 1)
+            for input, membership in zip(inputs, memberships, strict=True)
+        ]
+
+    def _read_best_fill(self, input: _Answered, names: Sequence[str], needs: Needs, observed: Observed) -> Probe:
+        """Read one input's probe. If its masker hides too little and offers another fill, probe again with that."""
+        probe = self._read(input, names, needs, observed)
+        masker, n_calls = better_fill(probe, self._batcher, self.as_given.runner())
+        if masker is None:
+            return replace(probe, n_evals=probe.n_evals + n_calls) if n_calls else probe
+        (scores,) = self._scores([masker], [input.masks])
+        n_evals = input.n_evals + n_calls + len(input.masks)
+        refilled = input._replace(query=replace(input.query, masker=masker), scores=scores, n_evals=n_evals)
+        return self._read(refilled, names, needs, observed)
+
+    def _read(self, input: _Answered, names: Sequence[str], needs: Needs, observed: Observed) -> Probe:
+        """Make sense of one input's scores: which are its targets, and what its outputs are."""
+        query, scores = input.query, input.scores
+        host_scores = scores.cpu()
+        labels = self._model.labels
+        best = int(host_scores[0].double().argmax()) if input.predicted is None else input.predicted
+        targets = resolve_targets(query.target, best, names, labels)
+
+        output = self._output(needs)
+        units = "raw" if needs.raw_scores and not callable(self._model.output) else self._model.units
+        readout = Readout(output, input.kind, torch.tensor(targets, device=scores.device))
         outputs = readout.check_finite(readout(scores))
 
-        best = int(whole_scores.argmax())
         predicted = Predicted(best, names[best], float(readout.for_columns([best])(host_scores[:1])))
         decision = None
         if needs.decision:
-            decision = find_decision(readout, targets, names, predicted, outputs[0], needs.margin)
+            decision = find_decision(readout, targets, names, predicted, scores[:1], needs.margin)
 
         features = query.masker.features
         game = Game(
@@ -195,30 +208,39 @@ class Prober:
             masker=query.masker,
             budget=query.budget,
             game=game,
-            masks=masks,
+            masks=input.masks,
             scores=scores,
             outputs=outputs,
             constant_targets=_constant_targets(scores, outputs),
-            n_evals=len(masks) + len(repeats),
+            n_evals=input.n_evals,
             readout=readout,
             units=units,
             decision=decision,
-            target_names=target_names,
+            target_names=tuple(names[target] for target in targets),
             predicted=predicted,
             mirror=find_mirror(readout, host_scores, names),
+            class_labels=numbers_unlike_indices(labels),
             is_too_light_to_tune=observed.is_too_light_to_tune,
         )
 
     def _with_mean_bases(self, probes: list[Probe]) -> list[Probe]:
         """The probe showed only the first background, but a game's output with none kept is the mean over all."""
         indices = [index for index, probe in enumerate(probes) if probe.game.features.backgrounds.count > 1]
-        jobs = [Job(probes[i].masker, probes[i].masks[1:2], {"values": probes[i].readout}) for i in indices]
-        for index, outputs in zip(indices, self._batcher.run(self._runner, jobs), strict=True):
+        jobs = [_each_background_hidden(probes[index]) for index in indices]
+        for index, outputs in zip(indices, self._batcher.run(self.as_given.runner(), jobs), strict=True):
             probe = probes[index]
-            base = probe.readout.check_finite(outputs["values"])
-            game = replace(probe.game, ends=torch.cat([probe.outputs[:1], base]))
-            probes[index] = replace(probe, game=game, n_evals=probe.n_evals + game.features.backgrounds.count)
+            by_background = probe.readout.check_finite(outputs["values"])
+            weights = probe.game.features.backgrounds.weights
+            base = by_background.mean(0) if weights is None else weights.to(by_background) @ by_background
+            ends = torch.stack([probe.outputs[0], base])
+            game = replace(probe.game, ends=ends, background_outputs=by_background.cpu())
+            probes[index] = replace(probe, game=game, n_evals=probe.n_evals + len(by_background))
         return probes
+
+
+def _each_background_hidden(probe: Probe) -> Job:
+    count = probe.game.features.backgrounds.count
+    return Job(probe.masker, probe.masks[1:2].expand(count, -1), {"values": probe.readout}, torch.arange(count))
 
 
 def _constant_targets(scores: Tensor, outputs: Tensor) -> Tensor | None:

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from gpuxai.core.model import ScoreKind
+from gpuxai.core.probabilities import out_of_unit_range
 
 _LOG_ODDS_CLIP = 2.0**-24  # the gap below 1 in float32; with it, 0 and 1 get log-odds of equal size
 _LEAST_VECTORISED_ROW = 16  # a CPU vectorises a softmax along its axis, which gains nothing on fewer classes
@@ -34,9 +35,10 @@ class Readout:
             return self._chosen(scores)
         if self.kind.is_probability:
             return self._from_probabilities(scores)
+        shares_softmax = self.kind is ScoreKind.LOGITS and scores.shape[1] > 1
         if self.output == "log_odds":
-            return self._chosen(scores) if scores.shape[1] == 1 else self._softmax_log_odds(scores)
-        if self.output == "sigmoid" or scores.shape[1] == 1:
+            return self._softmax_log_odds(scores) if shares_softmax else self._chosen(scores)
+        if self.output == "sigmoid" or not shares_softmax:
             return self._chosen(scores).sigmoid()
         return self._softmax(scores)
 
@@ -49,7 +51,7 @@ class Readout:
             outputs = outputs.logit(_LOG_ODDS_CLIP)
         # A score outside 0 to 1 shows that these are no probabilities after all. Raising here would make every batch
         # wait for the device, so the row becomes NaN, which `check_finite` reports at the end.
-        is_out_of_range = ((scores < 0) | (scores > 1)).any(1, keepdim=True)
+        is_out_of_range = out_of_unit_range(scores).any(1, keepdim=True)
         return outputs.masked_fill(is_out_of_range, math.nan)
 
     def _softmax(self, scores: Tensor) -> Tensor:
@@ -73,8 +75,8 @@ class Readout:
         broken = f"{int((~outputs.isfinite()).any(1).sum())} of {len(outputs)} masks"
         if self.output != "raw" and self.kind.is_probability:
             raise ValueError(
-                f"The model's first outputs looked like probabilities, but on {broken} they were NaN or outside 0 to "
-                "1. If they are logits, pass output='softmax', or output= a function that converts them."
+                f"The model's scores should be probabilities, but on {broken} they were NaN or outside 0 to 1. "
+                "If they are logits, pass scores='logits' or output='softmax'."
             )
         raise ValueError(
             f"The model returned NaN or infinity on {broken}. Check that it copes with this input, and with it partly "

@@ -5,9 +5,8 @@ import operator
 from collections.abc import Sequence
 from typing import Any
 
-from torch import Tensor
-
-from gpuxai.core.targets import AllColumns, Column, Target, listed
+from gpuxai.core.targets import AllColumns, Label, Target, column_of_number, listed, numbers_unlike_indices
+from gpuxai.engine.labels import column_of_class
 
 _MOST_SUGGESTIONS = 5
 
@@ -16,51 +15,57 @@ def column_names(class_names: Sequence[str] | None, n_columns: int, unnamed: str
     """A name for each column of the scores. Without class names, they are `unnamed` and a number."""
     if class_names is None:
         return ["output"] if n_columns == 1 else [f"{unnamed} {index}" for index in range(n_columns)]
-    if n_columns == 1 and len(class_names) == 2:  # the one column scores the positive class
-        return class_names[1:]
     if len(class_names) != n_columns:
         raise ValueError(f"There are {len(class_names)} class_names for {n_columns} outputs. Give one name for each.")
     return class_names
 
 
-def resolve_targets(target: Target, scores: Tensor, names: Sequence[str], labels: list[Any] | None) -> tuple[int, ...]:
+def resolve_targets(target: Target, predicted: int, names: Sequence[str], labels: list[Any] | None) -> tuple[int, ...]:
     """The columns to explain.
 
     Args:
-        scores: `[C]`, of the whole input.
+        predicted: the column of the model's class for the whole input.
         labels: a classifier's own label for each column, if it has them.
     """
     if target is None:
-        return (int(scores.argmax()),)
+        return (predicted,)
     if isinstance(target, AllColumns):
-        return tuple(range(len(scores)))
+        return tuple(range(len(names)))
+    if isinstance(target, Label):
+        return (_column_of_label(target, names, labels),)
     wanted = listed(target)
     if not wanted:
         raise ValueError("target is empty. Name at least one class, or pass None for the predicted one.")
-    return tuple(_column(entry, names, labels or []) for entry in wanted)
+    return tuple(_column(entry, names, labels) for entry in wanted)
 
 
-def _column(target: Any, names: Sequence[str], labels: list[Any]) -> int:
+def _column(target: Any, names: Sequence[str], labels: list[Any] | None) -> int:
     if isinstance(target, str):
         return _column_named(target, names)
-    if isinstance(target, int | float) and not isinstance(target, Column) and target in labels:
-        target = _column_labelled(target, names, labels)
-    if isinstance(target, bool) or not hasattr(target, "__index__"):
+    column = column_of_number(target, labels)
+    if isinstance(column, bool) or not hasattr(column, "__index__"):
         raise TypeError(f"A target must be a class index or name, not {target!r}.")
-    if not 0 <= target < len(names):
+    if not 0 <= column < len(names):
         raise ValueError(f"Target {target} is out of range: the model has {len(names)} outputs, numbered from 0.")
-    return operator.index(target)
+    return int(operator.index(column))
 
 
-def _column_labelled(label: float, names: Sequence[str], labels: list[Any]) -> int:
-    """A classifier's labels may be numbers other than their indices, and then a target could mean either."""
-    column = labels.index(label)
-    if column != label and 0 <= label < len(labels):
+def _column_of_label(label: Label, names: Sequence[str], labels: list[Any] | None) -> int:
+    (value,) = listed(label.value)
+    if len(names) == 1:
         raise ValueError(
-            f"Target {label} could be the class of that label, or the one at that index. Give it by name, "
-            f"as one of {list(names)[:20]}."
+            "The model has one output, so a label does not choose among several. For a binary classifier, give the "
+            "explainer the two class_names. Otherwise leave targets out."
         )
-    return column
+    if label.classes is not None and value in range(len(label.classes)):
+        return column_of_class(int(value), label.classes, names)
+    if labels is not None and value in labels:  # it is a label for certain, and no index
+        return labels.index(value)
+    if numbers_unlike_indices(labels) is not None and not isinstance(value, str):
+        raise ValueError(f"The label {value!r} is not one of the model's classes, {list(names)[:20]}.")
+    if isinstance(value, float) and value.is_integer():  # as a binary classifier's loss takes its labels
+        value = int(value)
+    return _column(value, names, None)
 
 
 def _column_named(target: str, names: Sequence[str]) -> int:

@@ -10,6 +10,7 @@ from torch import Tensor
 from gpuxai.core.evaluator import Evaluator, Game, OutputName, Outputs
 from gpuxai.core.features import Backgrounds, Features
 from gpuxai.core.method import BatchedMethod, SamplingOptions
+from gpuxai.core.random_state import seeded_generator
 from gpuxai.core.targets import listed
 from gpuxai.engine.probe import Query
 from gpuxai.explainers.request import Request
@@ -71,8 +72,7 @@ def made_up_values(request: Request, query: Query) -> Tensor:
     for output_range in _OUTPUT_RANGES:
         game = _MadeUpGame(query.masker.features, _n_targets(query), output_range)
         try:
-            with torch.random.fork_rng(devices=[]):  # the trial must not move the user's generator
-                torch.default_generator.manual_seed(0)
+            with seeded_generator():  # the trial must not move the user's generator
                 return request.method.attribute_many(game, sampling)[0].values
         except Exception as error:
             errors.append(error)

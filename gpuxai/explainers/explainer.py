@@ -15,7 +15,7 @@ from gpuxai.core.explanation import Explanation
 from gpuxai.core.masker import DeviceMasker, Masker
 from gpuxai.core.method import Method, Needs, SamplingOptions
 from gpuxai.core.model import Output
-from gpuxai.core.targets import Column, Target, plain_target
+from gpuxai.core.targets import Target, plain_target
 from gpuxai.engine.devices import check_device
 from gpuxai.engine.engine import Engine, Evaluation
 from gpuxai.engine.options import EngineOptions
@@ -71,7 +71,7 @@ class Explainer:
         compile: bool = False,
     ) -> None:
         factory = as_factory(masker)
-        self.adapter = adapt(model, output)
+        self.adapter = adapt(model, output, scores)
         self.masker = factory.bind(self.adapter, compiled=compile)
         if precision == "auto" and not self.masker.allows_16_bits:
             precision = "full"
@@ -239,11 +239,6 @@ class Explainer:
 
     def _query_for_ticket(self, source: Source, request: Request, ticket: Ticket) -> Query:
         input, target = source.fetch(ticket)
-        if source.by_label:
-            target = plain_target(target)
-            labels = self.adapter.labels or []
-            if target in labels:  # it is a label for certain, and no index
-                target = Column(labels.index(target))
         return self.query(input, target, request, **ticket.options)
 
 

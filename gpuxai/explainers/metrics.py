@@ -1,13 +1,14 @@
 """The scores that permutation importance judges a model by. In each, greater is better."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from gpuxai.core.model import ScoreKind
+from gpuxai.core.probabilities import in_unit_range
 from gpuxai.explainers.explainer import Explainer
-from gpuxai.models.scores import in_unit_range
 
 METRICS = ("accuracy", "log_likelihood", "r2")
 Metric = Callable[[Any, Any], float]  # a user's own, from labels [N] and outputs [N, C], as arrays
@@ -17,9 +18,9 @@ _LEAST_PROBABILITY = 1e-15  # keeps one sure mistake from making the log-likelih
 
 
 def choose_metric(
-    metric: str | Metric | None, labels: Any, explainer: Explainer, outputs: Tensor
+    metric: str | Metric | None, labels: Any, explainer: Explainer, outputs: Tensor, kind: ScoreKind
 ) -> tuple[str, Scorer]:
-    """The metric's name and its scorer, given the unshuffled `outputs` `[N, C]`.
+    """The metric's name and its scorer, given the unshuffled `outputs` `[N, C]` and the `kind` of the model's scores.
 
     By default it is accuracy for classes, and else R².
     """
@@ -27,7 +28,9 @@ def choose_metric(
     if callable(metric):
         name = getattr(metric, "__name__", "score").replace("<lambda>", "score")
         return name, _user_scorer(metric, labels)
-    if metric != "r2" and explainer.adapter.are_labels(outputs):
+    is_whole = bool((outputs % 1 == 0).all())
+    wants_accuracy = metric == "accuracy" or (metric is None and explainer.adapter.is_classifier)
+    if kind is ScoreKind.LABELS and is_whole and wants_accuracy:
         return "accuracy", _label_scorer(labels)
 
     are_probabilities = explainer.output in ("probability", "sigmoid")
@@ -40,8 +43,12 @@ def choose_metric(
         return metric, _r2_scorer(labels, n_outputs)
     if metric == "log_likelihood" and not are_probabilities:
         raise ValueError("The log-likelihood needs probabilities. Give the explainer output='probability'.")
-    classes = _class_indices(labels.ravel(), explainer.class_names or (), max(n_outputs, 2))
-    return metric, _class_scorer(metric, classes, are_probabilities)
+    if labels.shape == outputs.shape and n_outputs > 1:
+        raise ValueError(f"The metric {metric!r} needs one class for each row. For several labels, pass a function.")
+    classes = _class_indices(labels.ravel(), explainer, max(n_outputs, 2))
+    # Log-odds that lay from 0 to 1 on every row would give them all one class, and so leave nothing to explain.
+    are_log_odds = explainer.output == "log_odds" or kind.is_logit or not in_unit_range(outputs)
+    return metric, _class_scorer(metric, classes, total=1.0 if are_probabilities or not are_log_odds else 0.0)
 
 
 def _user_scorer(metric: Metric, labels: Any) -> Scorer:
@@ -53,7 +60,7 @@ def _user_scorer(metric: Metric, labels: Any) -> Scorer:
 
 
 def _label_scorer(labels: Any) -> Scorer:
-    """The accuracy of a classifier's `predict`, whose outputs are the labels themselves."""
+    """The accuracy of a function whose outputs are the labels themselves."""
     truth = torch.from_numpy(labels.astype(float)).view(-1, 1)
     return lambda shuffles: (shuffles.cpu() == truth).double().mean((1, 2))
 
@@ -71,12 +78,12 @@ def _r2_scorer(labels: Any, n_outputs: int) -> Scorer:
     return score
 
 
-def _class_scorer(metric: str, classes: Tensor, are_probabilities: bool) -> Scorer:
+def _class_scorer(metric: str, classes: Tensor, total: float) -> Scorer:
+    """If there is one column, it scores the second class, and `total` is the sum of the two classes' outputs."""
+
     def score(shuffles: Tensor) -> Tensor:
         truth = classes.to(shuffles.device)
         if shuffles.shape[2] == 1:
-            # The one column scores the second class: as a probability or a 0/1 label, or else as a margin.
-            total = 1.0 if are_probabilities or in_unit_range(shuffles) else 0.0
             shuffles = torch.cat([total - shuffles, shuffles], 2)
         if metric == "accuracy":
             return (shuffles.argmax(2) == truth).double().mean(1).cpu()
@@ -86,11 +93,12 @@ def _class_scorer(metric: str, classes: Tensor, are_probabilities: bool) -> Scor
     return score
 
 
-def _class_indices(labels: Any, class_names: Sequence[str], n_classes: int) -> Tensor:
-    """The labels as class names if they all are, or else as indices, or else as booleans. 1.0 is read as 1."""
+def _class_indices(labels: Any, explainer: Explainer, n_classes: int) -> Tensor:
+    """The labels as the classifier's own if they all are, or else as class names, indices or booleans. 1.0 is 1."""
     texts = [str(label).removesuffix(".0") for label in labels.tolist()]
-    for names in (class_names, [str(index) for index in range(n_classes)], ["False", "True"]):
-        indices = {name.removesuffix(".0"): index for index, name in enumerate(names)}
+    class_names = explainer.class_names or ()
+    for names in (explainer.adapter.labels or (), class_names, range(n_classes), (False, True)):
+        indices = {str(name).removesuffix(".0"): index for index, name in enumerate(names)}
         if all(text in indices for text in texts):
             return torch.tensor([indices[text] for text in texts])
     raise ValueError(

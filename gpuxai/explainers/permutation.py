@@ -97,13 +97,14 @@ def permutation_importance(
     keep_all = torch.ones((1, n_features), dtype=torch.bool)
     masks_at_once = max(1, min(_ROWS_AT_ONCE, _MASK_ENTRIES_AT_ONCE // n_features) // (repeats * n_rows))
 
+    query = Query(masker, AllColumns())
     engine = explainer.with_options(tune=False, compile=False).engine
     with (
         progress_bar(progress, n_features * repeats * n_rows, "row") as advance,
-        engine.open([Query(masker, AllColumns())], Needs(), on_progress=advance) as (_, evaluator),
+        engine.open([query], Needs(score_kind=True), on_progress=advance) as ((probe,), evaluator),
     ):
         (unshuffled,) = _outputs(evaluator, keep_all, 1, n_rows)
-        name, score_of = choose_metric(metric, labels, explainer, unshuffled[0])
+        name, score_of = choose_metric(metric, labels, explainer, unshuffled[0], probe.readout.kind)
         score = score_of(unshuffled)
         falls = []
         for masks in leave_one_out.split(masks_at_once):

@@ -8,8 +8,17 @@ from numbers import Integral
 from typing import Any
 
 import numpy as np
-from torch.utils.data import DataLoader, Dataset, IterableDataset, Subset, default_collate, default_convert
+from torch.utils.data import (
+    ConcatDataset,
+    DataLoader,
+    Dataset,
+    IterableDataset,
+    Subset,
+    default_collate,
+    default_convert,
+)
 
+from gpuxai.core.targets import Label
 from gpuxai.io.arrays import is_frame, records
 
 _INPUT_KEYS = ("image", "img", "pixel_values", "input", "text", "sentence")
@@ -57,6 +66,7 @@ class Source:
         # A Dataset may hold an open file, whose position forked workers would share and so read each other's bytes.
         self._by_index = self._is_dataset and (shareable or _opens_its_own_files(inputs))
         self.by_label = isinstance(targets, str) and targets == "label"
+        self._classes = _class_names(inputs) if self.by_label else None
         self.length = _length(inputs)
 
         if targets is None or isinstance(targets, str | Integral) or getattr(targets, "ndim", 1) == 0:
@@ -148,7 +158,7 @@ class Source:
             raise ValueError(
                 "targets='label' needs one class per input. For one-hot labels, pass their argmax as targets."
             )
-        return input, label
+        return input, Label(label, self._classes)
 
 
 class RowSource(Source):
@@ -224,6 +234,28 @@ class _Records:
 
     def __iter__(self) -> Iterator[Any]:
         yield from records(self._frame)
+
+
+def _class_names(inputs: Any) -> tuple[str, ...] | None:
+    """The name of each label, if the dataset keeps them, as torchvision's and Hugging Face's do."""
+    while isinstance(inputs, DataLoader | Subset):
+        inputs = inputs.dataset
+    if isinstance(inputs, ConcatDataset):
+        names = set(map(_class_names, inputs.datasets))
+        if len(names) > 1:
+            raise ValueError("The joined datasets number their classes differently. Explain each one by itself.")
+        return names.pop()
+    if hasattr(inputs, "class_to_idx") and getattr(inputs, "target_transform", None) is None:
+        by_label = {label: str(name) for name, label in inputs.class_to_idx.items()}
+        # Labels with gaps have been renumbered for a model already.
+        return (
+            tuple(by_label[label] for label in sorted(by_label)) if set(by_label) == set(range(len(by_label))) else None
+        )
+    features = getattr(inputs, "features", None)
+    if isinstance(features, Mapping):
+        label_key = next((key for key in _LABEL_KEYS if key in features), None)
+        return tuple(getattr(features.get(label_key), "names", ())) or None
+    return None
 
 
 def _is_map_style_dataset(inputs: Any) -> bool:

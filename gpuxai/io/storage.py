@@ -16,7 +16,7 @@ from gpuxai.core.explanation import Cells, Explanation, Predicted, Record, Span,
 from gpuxai.core.findings import Interaction, Leaf, LocalTree, Rule
 from gpuxai.io.atomic import atomic_file, check_destination
 
-FORMAT = 1
+FORMAT = 2
 _HEADER_KEY = "gpuxai"  # in the safetensors metadata
 # The fields that are kept as tensors. The pictures are the large ones, which a reader may pass over.
 _NUMBERS = ("values", "stderr", "prediction", "base", "fidelity")

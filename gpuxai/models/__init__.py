@@ -5,8 +5,8 @@ from typing import Any
 from torch import nn
 
 from gpuxai.core.checks import one_of
-from gpuxai.core.model import OUTPUTS, ModelAdapter, Output
-from gpuxai.models import hugging_face
+from gpuxai.core.model import OUTPUTS, SCORES, ModelAdapter, Output, ScoreKind
+from gpuxai.models import boosters, hugging_face
 from gpuxai.models.function import FunctionModel
 from gpuxai.models.pretrained import Pretrained
 from gpuxai.models.scikit_learn import EstimatorModel, EstimatorModule, scoring_method
@@ -15,20 +15,39 @@ from gpuxai.models.torch_module import TorchModel, owner_of
 __all__ = ["adapt"]
 
 
-def adapt(model: Any, output: Output = "raw") -> ModelAdapter:
-    """The adapter for whatever a user passes as the model."""
+def adapt(model: Any, output: Output = "raw", scores: str | None = None) -> ModelAdapter:
+    """The adapter for whatever a user passes as the model. `output` and `scores` are the explainer's options."""
     if not callable(output):
         one_of("output", output, OUTPUTS)
+    if scores is not None:
+        one_of("scores", scores, SCORES)
+    if output == "softmax" and scores == "probabilities":
+        raise ValueError("output='softmax' is for logits. With scores='probabilities', pass output='probability'.")
+
     if isinstance(model, Pretrained):
         adapter = _adapter(model.model, output)
-        adapter.gives_logits = True  # the classifiers that can be loaded by name all end before their softmax
-        return adapter
-    return _adapter(model, output)
+        adapter.known_kind = adapter.known_kind or ScoreKind.LOGITS  # timm's and torchvision's end before the softmax
+        adapter.saved_class_names = model.class_names
+    else:
+        adapter = _adapter(model, output)
+
+    if callable(output):  # the user's function may make anything of what the model returns
+        adapter.known_kind = None
+    if scores == "probabilities":
+        adapter.known_kind = ScoreKind.PROBABILITIES
+    elif scores == "logits" or output == "softmax":
+        is_multi_label = adapter.known_kind is ScoreKind.INDEPENDENT_LOGITS and output != "softmax"
+        adapter.known_kind = ScoreKind.INDEPENDENT_LOGITS if is_multi_label else ScoreKind.LOGITS
+    return adapter
 
 
 def _adapter(model: Any, output: Output) -> FunctionModel:
     if hugging_face.is_pipeline(model):
         return hugging_face.HuggingFacePipeline(model, output)
+
+    booster_model = boosters.adapter_for(model, output)
+    if booster_model is not None:
+        return booster_model
 
     function = model if callable(model) else scoring_method(model)
     if function is None:

@@ -4,11 +4,20 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, cast
 
-from gpuxai.core.model import Output, TextInput
+from gpuxai.core.model import Output, ScoreKind, TextInput
 from gpuxai.models.function import FunctionModel
 from gpuxai.models.torch_module import TorchModel
 
 _MULTI_LABEL = "multi_label_classification"
+_KINDS = {"regression": ScoreKind.AMOUNTS, _MULTI_LABEL: ScoreKind.INDEPENDENT_LOGITS}  # by problem_type
+# The heads that give one row of logits for each input, by the end of their classes' names.
+_CLASSIFYING_TASKS = (
+    "AudioClassification",
+    "ImageClassification",
+    "ImageClassificationWithTeacher",
+    "SequenceClassification",
+    "VideoClassification",
+)
 _KNOWN_SETTINGS = ("model_type", "vocab_size", "max_position_embeddings", "pad_token_id", "problem_type")
 
 
@@ -35,9 +44,11 @@ class HuggingFaceModel(FunctionModel):
             output = "sigmoid"
         super().__init__(given, function, output)
 
-        classifies_texts = type(function).__name__.endswith("ForSequenceClassification")
+        task = type(function).__name__.rpartition("For")[2]
+        classifies_texts = task == "SequenceClassification"
         self._scores_are_classes = classifies_texts and not callable(output)
-        self.gives_logits |= self._scores_are_classes
+        if task in _CLASSIFYING_TASKS:
+            self.known_kind = _KINDS.get(self._setting("problem_type"), ScoreKind.LOGITS)
         if classifies_texts and self._setting("pad_token_id") is None:
             self.max_batch_size = 1  # a decoder finds each row's last token by the padding, or refuses a larger batch
         self.text_input = TextInput(
@@ -62,7 +73,7 @@ class HuggingFaceModel(FunctionModel):
 
     @property
     def class_names(self) -> Sequence[Any] | None:
-        return class_names_of(self._config) if self._scores_are_classes else None
+        return class_names_of(self._config) if self._scores_are_classes else super().class_names
 
     def call(self, function: Callable[..., Any], batch: Any) -> Any:
         # A mapping is what a tokenizer or a processor makes. Every model of Hugging Face's own has a model_type.
@@ -85,6 +96,8 @@ class HuggingFacePipeline(HuggingFaceModule):
                 "strings to the scores that you want explained."
             )
         super().__init__(pipeline, pipeline.model, _pipeline_output(pipeline) if output == "raw" else output)
+        if output == "raw" and self.output != "raw":  # the pipeline takes them for logits, whatever the problem_type
+            self.known_kind = ScoreKind.LOGITS
         max_length = pipeline._preprocess_params.get("max_length")  # noqa: SLF001  # a pipeline keeps it nowhere else
         self.text_input = replace(self.text_input, tokenizer=pipeline.tokenizer, max_length=max_length)
 

@@ -2,7 +2,6 @@
 
 import json
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -11,6 +10,7 @@ import torch
 from torch import nn
 
 from gpuxai.core.extras import import_extra
+from gpuxai.core.random_state import seeded_generator
 from gpuxai.io.images import PictureTransform
 from gpuxai.models.hugging_face import class_names_of
 
@@ -18,6 +18,7 @@ _NAMES = (
     "Name a model as 'timm/resnet50.a1_in1k', 'torchvision/resnet50' or a Hugging Face id such as "
     "'google/vit-base-patch16-224', or give a folder that timm or transformers saved."
 )
+_PRETRAINING_TASKS = ("CausalLM", "ConditionalGeneration", "Masked", "PreTraining")
 
 
 @dataclass(frozen=True)
@@ -30,25 +31,31 @@ class Pretrained:
     is_regressor: bool = False
 
     def options(self, given: dict[str, Any]) -> dict[str, Any]:
-        """An explainer's options: those given, and by default the model's class names and its probabilities."""
-        defaults = {"class_names": self.class_names, "output": "raw" if self.is_regressor else "probability"}
-        return defaults | given
+        """An explainer's options: those given, and by default a classifier's probabilities."""
+        return {"output": "raw" if self.is_regressor else "probability"} | given
 
 
 def load_text_classifier(name: str) -> Pretrained:
     folder = Path(name).expanduser()
     _read_config(folder / "config.json" if folder.is_dir() else _download_config(name))  # for our own, clearer errors
-    with _keeping_random_state():
+    with seeded_generator():  # building a model draws its first weights
         loaded = _transformers(str(folder) if folder.is_dir() else name, "SequenceClassification", "AutoTokenizer")
     config: Any = loaded.model.config
-    if config.pad_token_id is None:  # a decoder finds each row's last token by it
-        config.pad_token_id = config.eos_token_id
+    if getattr(config, "pad_token_id", None) is None:  # without one, a decoder takes only one text at a time
+        config.pad_token_id = _spare_token_id(loaded.preprocess)
     return loaded
+
+
+def _spare_token_id(tokenizer: Any) -> int | None:
+    """A token to pad with. A decoder reads the last one that is not padding, so it must be one that ends no text."""
+    added_ids = tokenizer("")["input_ids"]
+    candidates = (tokenizer.pad_token_id, tokenizer.eos_token_id, tokenizer.unk_token_id)
+    return next((token_id for token_id in candidates if token_id is not None and token_id not in added_ids[-1:]), None)
 
 
 def load_image_classifier(name: str) -> Pretrained:
     folder = Path(name).expanduser()
-    with _keeping_random_state():
+    with seeded_generator():  # building a model draws its first weights
         if name.startswith("torchvision/") and not folder.is_dir():
             return _torchvision(name.removeprefix("torchvision/"))
         if "/" not in name and not (folder / "config.json").is_file():
@@ -67,10 +74,13 @@ def load_image_classifier(name: str) -> Pretrained:
         return _transformers(transformers_name, "ImageClassification", "AutoImageProcessor")
 
 
-def _keeping_random_state() -> AbstractContextManager[Any]:
-    """Building a model draws its first weights from the global generator."""
-    forked: AbstractContextManager[Any] = torch.random.fork_rng(devices=[])
-    return forked
+def reads_text(name: str) -> bool:
+    """Whether a model that can be loaded by name is one of text, and not of images. No weights are read."""
+    folder = Path(name).expanduser()
+    if not folder.is_dir() and (name.startswith("torchvision/") or "/" not in name):
+        return False
+    config = _read_config(folder / "config.json" if folder.is_dir() else _download_config(name))
+    return "vocab_size" in config
 
 
 def _download_config(name: str) -> Path:
@@ -128,9 +138,12 @@ def _transformers(name: str, task: str, preprocessor: str) -> Pretrained:
     transformers = import_extra("transformers")
     loader = getattr(transformers, f"AutoModelFor{task}")
     known_configs = loader._model_mapping  # noqa: SLF001  # an Auto class lists its architectures nowhere else
-    if type(transformers.AutoConfig.from_pretrained(name)) not in known_configs:
+    config = transformers.AutoConfig.from_pretrained(name)
+    if type(config) not in known_configs:
         raise ValueError(f"transformers cannot load {name!r} for {task}. Is it a model for another kind of input?")
-    model, report = loader.from_pretrained(name, output_loading_info=True)
+    _check_head(name, config.architectures or (), task)
+    # A checkpoint in 16 bits is widened, so that the engine has a reference to measure faster arithmetic against.
+    model, report = loader.from_pretrained(name, dtype=torch.float32, output_loading_info=True)
     if report["missing_keys"]:  # transformers fills them at random, and an explanation of that would be noise
         raise ValueError(
             f"{name!r} has no trained weights for {', '.join(sorted(report['missing_keys'])[:2])}. "
@@ -143,6 +156,18 @@ def _transformers(name: str, task: str, preprocessor: str) -> Pretrained:
         is_regressor = config.num_labels == 1 and task == "SequenceClassification"
     preprocess = getattr(transformers, preprocessor).from_pretrained(name)
     return Pretrained(model, preprocess, class_names_of(config), is_regressor)
+
+
+def _check_head(name: str, architectures: Sequence[str], task: str) -> None:
+    """Heads for other tasks, such as labelling each token, have weights that a classifier would load in silence."""
+    for architecture in architectures:
+        _, has_head, head = architecture.rpartition("For")
+        # Fine-tuning often leaves the name of the pretraining task, whose weights no classifier could take.
+        if has_head and head[:1].isupper() and not head.startswith((task, *_PRETRAINING_TASKS)):
+            raise ValueError(
+                f"{name!r} is a {architecture}, and not a model for {task}, which gives one row of scores for each "
+                "input. Load it yourself, and give the explainer the model with output= a function that picks scores."
+            )
 
 
 def _torchvision(name: str) -> Pretrained:

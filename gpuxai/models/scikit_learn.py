@@ -1,17 +1,25 @@
 """A scikit-learn estimator or pipeline, or any other object whose method gives the scores."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
-import torch
-from torch import Tensor
+import numpy as np
 
 from gpuxai.core.model import Output, ScoreKind
+from gpuxai.core.trees import Ensemble
+from gpuxai.models import class_columns
 from gpuxai.models.function import FunctionModel
-from gpuxai.models.margins import margin_function
 from gpuxai.models.torch_module import TorchModel, owner_of
+from gpuxai.models.trees import read_ensemble
 
 _SCORING_METHODS = ("predict_proba", "decision_function", "predict")  # the most informative first
+_METHOD_KINDS = {
+    "predict_proba": ScoreKind.PROBABILITIES,
+    "predict_log_proba": ScoreKind.LOGITS,
+    "decision_function": ScoreKind.LOGITS,
+}
+# Where a search, a feature selector or a frozen estimator keeps the fitted one that it passes its calls to.
+_INNER_ESTIMATORS = ("best_estimator_", "final_estimator_", "estimator_", "estimator")
 
 
 def scoring_method(estimator: Any) -> Callable[..., Any] | None:
@@ -19,10 +27,63 @@ def scoring_method(estimator: Any) -> Callable[..., Any] | None:
 
 
 class EstimatorModel(FunctionModel):
+    """Its scores have a column for each class, cluster or label, whatever form the method gives them in."""
+
     def __init__(self, given: Any, function: Callable[..., Any], output: Output) -> None:
         super().__init__(given, function, output)
         self.estimator = owner_of(function)
         self.is_scikit_learn = hasattr(self.estimator, "get_params")
+        self._type = _estimator_type(self.estimator)
+        self._predicts = self.function_name == "predict"
+        self.known_kind = self._known_kind()
+
+        chose_another_method = given is self.estimator and not self._predicts and self.is_scikit_learn
+        if chose_another_method and self.labels is not None and hasattr(given, "predict"):
+            self.predictor = type(self)(given, given.predict, "raw")
+
+    def _known_kind(self) -> ScoreKind | None:
+        if self._predicts and self._type == "regressor":
+            return ScoreKind.AMOUNTS
+        if self._gives_membership:
+            return ScoreKind.PROBABILITIES
+        kind = _METHOD_KINDS.get(self.function_name)
+        if kind is ScoreKind.LOGITS and self._is_multi_label:
+            return ScoreKind.INDEPENDENT_LOGITS
+        return kind
+
+    # The estimator may be fitted again between explanations, so all of these are read anew.
+
+    @property
+    def _classes(self) -> Any:
+        """An array of the classes or clusters; or a list of arrays, with several outputs; or None."""
+        if hasattr(self.estimator, "classes_"):
+            classes = self.estimator.classes_
+            has_several_outputs = isinstance(classes, list) and isinstance(classes[0], np.ndarray)
+            return classes if has_several_outputs else np.asarray(classes)
+        fitted = _final_estimators(self.estimator)[-1]
+        if self._type == "outlier_detector" and self._predicts:
+            return np.array([-1, 1])
+        if self._type == "density_estimator" and hasattr(fitted, "weights_"):  # a mixture
+            return np.arange(len(fitted.weights_))
+        if self._type == "clusterer":
+            centres = getattr(fitted, "cluster_centers_", None)
+            return np.unique(fitted.labels_) if centres is None else np.arange(len(centres))
+        return None
+
+    @property
+    def _is_multi_label(self) -> bool:
+        """Whether an input may have several labels, each with its own column in what `predict` returns."""
+        return isinstance(self._classes, list) or any(map(_was_fitted_on_indicators, _final_estimators(self.estimator)))
+
+    @property
+    def _gives_membership(self) -> bool:
+        return self._predicts and self._classes is not None
+
+    @property
+    def _scores_classes(self) -> bool:
+        """Whether the columns of the scores are known to be the estimator's classes."""
+        is_known_method = self._predicts or self.function_name in _METHOD_KINDS
+        return is_known_method and not callable(self.output) and self._classes is not None
 
     @property
     def is_classifier(self) -> bool:
@@ -30,33 +91,97 @@ class EstimatorModel(FunctionModel):
 
     @property
     def labels(self) -> list[Any] | None:
-        if not self.is_classifier or self.function_name == "predict" or callable(self.output):
+        if not self._scores_classes or self._is_multi_label:
             return None
-        classes = self.estimator.classes_
-        if getattr(classes, "ndim", 0) != 1:  # a classifier of several outputs has a list of arrays
-            return None
-        labels: list[Any] = classes.tolist()
+        labels: list[Any] = self._classes.tolist()
         return labels
 
     @property
-    def margin_function(self) -> Callable[[Any], Any] | None:
-        return margin_function(self.estimator)
+    def class_names(self) -> Sequence[Any] | None:
+        if self._scores_classes and isinstance(self._classes, list):
+            return [column.name for column in class_columns.label_columns(self._classes)]
+        if self._scores_classes and self._is_multi_label:
+            return self._classes.tolist() if len(self._classes) > 2 else None  # XGBoost's are always 0 and 1
+        return self.labels
+
+    @property
+    def units(self) -> str:
+        return "membership" if self._gives_membership and self.output == "raw" else super().units
+
+    @property
+    def fitted_columns(self) -> Sequence[str] | None:
+        return own_column_names(getattr(self.estimator, "feature_names_in_", None))
+
+    @property
+    def was_fitted_on_array(self) -> bool:
+        first = self.estimator
+        while hasattr(first, "steps"):
+            first = first.steps[0][1]
+        keeps_names = type(first).__module__.startswith("sklearn.")  # other libraries' estimators may not
+        return keeps_names and hasattr(first, "n_features_in_") and not hasattr(first, "feature_names_in_")
+
+    def ensemble(self) -> Ensemble | None:
+        return read_ensemble(self.estimator)
 
     def pick_scores(self, returned: Any) -> Any:
-        is_margin = self.function_name == "decision_function" and self.output == "raw"
-        if is_margin and len(self.labels or ()) == 2:
-            # A binary classifier scores only its second class, but either may be the one predicted.
-            return torch.as_tensor(returned).reshape(-1, 1) * torch.tensor([-1, 1])
-        return super().pick_scores(returned)
+        if hasattr(returned, "toarray"):  # labels that were sparse in training
+            returned = returned.toarray()
+        classes = self._classes
+        if classes is None:
+            if self._predicts and self._type != "regressor":
+                class_columns.check_not_labels(returned)
+            return returned
+        if isinstance(classes, list):
+            if self._predicts:
+                return class_columns.label_membership(np.asarray(returned), classes)
+            is_by_output = self.function_name == "predict_proba" and isinstance(returned, list)
+            return class_columns.label_probabilities(returned, classes) if is_by_output else returned
+        if self._predicts and np.size(returned) == len(returned):
+            return class_columns.membership(returned, classes.tolist())
+        if self.function_name == "decision_function" and len(classes) > 2 and self._scores_pairs:
+            return class_columns.votes(np.asarray(returned), len(classes))
+        return returned
 
-    def score_kind(self, scores: Tensor, output: str, from_linear_layer: bool) -> ScoreKind:
-        if output == "raw" and scores.shape[1] == 1 and scores.is_floating_point():
-            if self.are_labels(scores):
-                return ScoreKind.LABELS
-            if hasattr(self.estimator, "predict") and not self.is_classifier:
-                return ScoreKind.AMOUNTS
-        return super().score_kind(scores, output, from_linear_layer)
+    @property
+    def _scores_pairs(self) -> bool:
+        return getattr(_final_estimators(self.estimator)[-1], "decision_function_shape", None) == "ovo"
 
 
 class EstimatorModule(EstimatorModel, TorchModel):
     """A method of a PyTorch module that has `classes_`, as an estimator does."""
+
+
+def own_column_names(names: Any) -> list[str] | None:
+    """The names, unless they are those that LightGBM makes up for an array."""
+    if names is None or list(names) == [f"Column_{index}" for index in range(len(names))]:
+        return None
+    return list(map(str, names))
+
+
+def _estimator_type(estimator: Any) -> str | None:
+    """As scikit-learn names it: "classifier", "regressor", "clusterer", "outlier_detector" or "density_estimator"."""
+    kind = None
+    if hasattr(estimator, "get_params") and hasattr(estimator, "__sklearn_tags__"):
+        kind = estimator.__sklearn_tags__().estimator_type
+    kind = kind or getattr(estimator, "_estimator_type", None)
+    return "density_estimator" if kind == "DensityEstimator" else kind
+
+
+def _final_estimators(estimator: Any) -> list[Any]:
+    """The estimator, and then each that gives the one before it its answers, such as a pipeline's last step."""
+    if hasattr(estimator, "steps"):
+        return [estimator, *_final_estimators(estimator.steps[-1][1])]
+    for name in _INNER_ESTIMATORS:
+        inner = getattr(estimator, name, None)
+        # An ensemble's `estimator` is only the pattern for its members, and was never fitted itself.
+        if hasattr(inner, "n_features_in_") or hasattr(inner, "classes_"):
+            return [estimator, *_final_estimators(inner)]
+    return [estimator]
+
+
+def _was_fitted_on_indicators(estimator: Any) -> bool:
+    """Whether a classifier's training labels were a table of 0 and 1, which each kind keeps in its own way."""
+    binarizer = getattr(estimator, "label_binarizer_", None) or getattr(estimator, "_label_binarizer", None)
+    if binarizer is not None:
+        return bool(binarizer.y_type_ == "multilabel-indicator")
+    return hasattr(estimator, "get_booster") and np.size(estimator.intercept_) > 1 and len(estimator.classes_) == 2

@@ -1,4 +1,4 @@
-"""From whatever a model returns to a table of scores, and the tests of whether those are probabilities."""
+"""From whatever a model returns to a table of scores."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -8,8 +8,6 @@ import torch
 from torch import Tensor
 
 from gpuxai.core.model import UnreadableScoresError
-
-_SUM_TOLERANCE = 0.02  # a softmax in 16 bits, or probabilities that were rounded, miss 1 by less
 
 
 def to_scores(returned: Any, n_rows: int) -> Tensor:
@@ -42,7 +40,7 @@ def _as_tensor(returned: Any) -> Tensor:
         return returned
     if _holds_text(returned):
         raise UnreadableScoresError(
-            "The model returned labels, not scores. Give its predict_proba, or the estimator itself."
+            "The model returned labels, not scores. Give its predict_proba, or an estimator that lists its classes_."
         )
     if not _has_several_parts(returned):
         array = np.array(returned)
@@ -66,17 +64,3 @@ def _has_several_parts(returned: Any) -> bool:
     if isinstance(returned, list):
         return any(isinstance(part, Tensor) and part.ndim > 1 for part in returned)
     return isinstance(returned, Mapping | tuple)
-
-
-def in_unit_range(scores: Tensor) -> bool:
-    return bool(((scores >= 0) & (scores <= 1)).all())
-
-
-def rows_sum_to_one(scores: Tensor, tolerance: float = _SUM_TOLERANCE) -> bool:
-    """Whether there are several columns, and every row of them sums to 1."""
-    return scores.shape[1] > 1 and bool(((scores.double().sum(1) - 1).abs() <= tolerance).all())
-
-
-def are_class_probabilities(scores: Tensor) -> bool:
-    """Whether each row of `[N, C]` is a distribution over classes."""
-    return in_unit_range(scores) and rows_sum_to_one(scores)

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from gpuxai.core.batches import PatchBatch
 from gpuxai.core.model import Output, tensors_of
 from gpuxai.models.function import FunctionModel
+from gpuxai.models.locking import exclusive_use
 from gpuxai.models.vision_transformer import call_on_kept_patches
 
 
@@ -51,10 +52,6 @@ class TorchModel(FunctionModel):
     def has_embeddings(self) -> bool:
         return any(isinstance(layer, nn.Embedding | nn.EmbeddingBag) for layer in self.module.modules())
 
-    @property
-    def is_in_eval_mode(self) -> bool:
-        return not getattr(self.module, "training", True)  # a frozen TorchScript module has no such flag
-
     def digest(self) -> str:
         digest = hashlib.sha256()
         for tensor in self.module.state_dict().values():
@@ -64,7 +61,7 @@ class TorchModel(FunctionModel):
 
     @contextmanager
     def eval_no_grad(self, device: torch.device) -> Iterator[None]:
-        with _eval_mode(self.module), super().eval_no_grad(device):
+        with exclusive_use(self.module), _eval_mode(self.module), super().eval_no_grad(device):
             yield
 
     def call(self, function: Callable[..., Any], batch: Any) -> Any:

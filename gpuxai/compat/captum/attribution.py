@@ -14,7 +14,6 @@ from gpuxai.compat.captum.arguments import Batch
 from gpuxai.compat.captum.methods import InputLime, check_samples
 from gpuxai.core.checks import whole_number
 from gpuxai.core.method import Method
-from gpuxai.engine.consistency import BATCH_INDEPENDENCE_CALLS
 from gpuxai.engine.cost import SURROGATE_WORK
 from gpuxai.engine.probe import Query
 from gpuxai.explainers.explainer import Explainer
@@ -74,8 +73,7 @@ class _Attribution(PerturbationAttribution):  # type: ignore[misc]
             examples = batch.examples(target)
 
         request = Request.of(self._method, budget, None, self._seed)
-        n_checks = BATCH_INDEPENDENCE_CALLS if batch_size is None else 0
-        queries = [Query(masker, column, _budget(masker, request, n_checks)) for masker, column in examples]
+        queries = [Query(masker, column, _budget(masker, request)) for masker, column in examples]
         by_example = _values(explainer, queries, request, batch_size, show_progress)
 
         values = torch.zeros((len(examples), batch.n_ids))
@@ -129,7 +127,7 @@ class KernelShap(_Attribution):
         super().__init__(forward_func, Shap(), precision, seed)
 
 
-def _budget(masker: TensorsMasker, request: Request, n_checks: int) -> int:
+def _budget(masker: TensorsMasker, request: Request) -> int:
     """The budget for one example. captum's `n_samples` counts every row, so the probe's are taken off."""
     features = masker.features
     check_n_features(features.count, "Give a feature_mask.")
@@ -138,14 +136,14 @@ def _budget(masker: TensorsMasker, request: Request, n_checks: int) -> int:
     budget = request.budget_for(features)
     if request.budget is None or budget >= budgets.most:
         return budget
-    return budget_within(max(budget - n_checks, budgets.least), features.count)
+    return budget_within(max(budget, budgets.least), features.count)
 
 
 def _values(
     explainer: Explainer, queries: Sequence[Query], request: Request, batch_size: int | None, progress: bool
 ) -> list[Tensor]:
     """Each example's values. Without a batch size, the function gets batches if it can take them."""
-    explainer = explainer.with_options(batch_size=batch_size, check_batch_independence=batch_size is None)
+    explainer = explainer.with_options(batch_size=batch_size)
     values = []
     with progress_bar(progress, sum(query.budget for query in queries), "mask") as advance:
         for group in in_groups(queries, explainer.engine):
@@ -156,7 +154,7 @@ def _values(
                     if explainer.engine.options.batch_size is not None:
                         raise
                     # captum's default is one row a call, and some functions rely on that.
-                    explainer = explainer.with_options(batch_size=1, check_batch_independence=False)
+                    explainer = explainer.with_options(batch_size=1)
                     evaluation = stack.enter_context(explainer.open(group, request, advance))
                 values += [explanation.values[0] for explanation in explainer.explain_open(evaluation, request)]
     return values

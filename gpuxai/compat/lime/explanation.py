@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 from gpuxai.compat.lime import markup
 from gpuxai.compat.lime.base import Array, Fitted, Weights
 from gpuxai.core.explanation import Explanation as Native
+from gpuxai.core.targets import Column
 from gpuxai.io.atomic import atomic_file
 from gpuxai.plots.text import printable
 
@@ -115,7 +116,7 @@ class Explanation(Fitted):
             weights = self.as_list(label)
             panels.append(markup.bars(self._title(label), weights, signed=True))
 
-        native_row = 0 if self.mode == "regression" else self.native.row(labels[0])
+        native_row = 0 if self.mode == "regression" else self.native.row(Column(labels[0]))
         panels.append(self.domain_mapper.html(self.native, native_row, self.local_exp[labels[0]], **kwargs))
         return markup.page(panels)
 

@@ -10,6 +10,7 @@ from gpuxai.core.attribution import Attribution
 from gpuxai.core.evaluator import N_ENDS, Evaluator, OutputName, Outputs
 from gpuxai.core.features import Features
 from gpuxai.core.method import Budgets, SamplingOptions
+from gpuxai.core.probabilities import are_class_probabilities
 from gpuxai.engine.top_logits import TopLogits
 from gpuxai.estimation.distributions import ShapleyDistribution
 from gpuxai.estimation.estimators import attribute_samples, wants_surrogate
@@ -17,7 +18,6 @@ from gpuxai.estimation.evaluated import EvaluatedSample
 from gpuxai.estimation.penalties import least_angle
 from gpuxai.estimation.rounds import Estimate, estimate, estimate_with_samples
 from gpuxai.methods import Shap
-from gpuxai.models.scores import are_class_probabilities
 
 _LEAST_PROBABILITY = 1e-15  # where shap clips
 _PROBABILITY_ROUNDING = 1e-6  # how far a probability may lie outside 0 to 1

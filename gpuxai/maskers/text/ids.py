@@ -27,6 +27,8 @@ class IdMasker(TextMasker):
     and only `join` takes it apart.
     """
 
+    pads_rows = True
+
     keywords: tuple[str, ...]  # "input_ids", "attention_mask", and "token_type_ids" if the model needs it
     encoding: Tensor  # [K, L]: the tokenizer's output under each keyword
     token_features: Tensor  # [L]: each token's feature, or D for one that is never hidden
@@ -38,6 +40,13 @@ class IdMasker(TextMasker):
     @property
     def shape(self) -> tuple[int, ...]:
         return (len(self.token_features),)
+
+    @property
+    def batch_key(self) -> int:
+        """Under a mask token, a text's rows have one length. Sharing batches would add padding that no probe met."""
+        if self.mask_token_id is None:
+            return super().batch_key
+        return self.shape[0]
 
     def batch_size(self, device: torch.device) -> int:
         return max(1, _TOKENS_PER_BATCH[device.type] // len(self.token_features))

@@ -1,0 +1,66 @@
+"""The rounding error of a model that is given in 16 bits, which its error bars must include."""
+
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_map
+
+from gpuxai.engine import cost
+from gpuxai.engine.batches import Batcher, Runner
+from gpuxai.engine.precision import measure_errors
+from gpuxai.engine.probe import Probe
+
+_HALF_DTYPES = (torch.float16, torch.bfloat16)
+_MOST_ERROR = 1.0  # as a share of the outputs' spread: by then, the outputs are all rounding
+
+
+def with_own_rounding(
+    probes: Sequence[Probe], half: torch.dtype, runner: Runner, batcher: Batcher, with_empty_mask: bool
+) -> list[Probe]:
+    """The probes, each with the error of the model as given, measured by running their masks again in float32."""
+
+    def widened(batch: Any, n_rows: int) -> Tensor:
+        with cost.uncompiled(), _InFloat32():
+            return runner.forward(batch, n_rows)
+
+    errors = [0.0] * len(probes)
+    with suppress(RuntimeError, TypeError):  # a model with kernels of its own may need its 16 bits
+        wide_runner = Runner(widened, replace(runner.format, dtype=runner.format.dtype and torch.float32))
+        errors = measure_errors(wide_runner, probes, batcher, with_empty_mask)
+
+    measured = []
+    for probe, error in zip(probes, errors, strict=True):
+        # No error at all means that the model stayed in 16 bits, as TorchScript and its own autocast do.
+        error = min(error or _one_rounding(probe.outputs, half), _MOST_ERROR)
+        game = replace(probe.game, precision_error=error)
+        measured.append(replace(probe, game=game, own_half=half, n_evals=probe.n_evals + len(probe.masks)))
+    return measured
+
+
+def _one_rounding(outputs: Tensor, half: torch.dtype) -> float:
+    """The gap between neighbouring 16-bit numbers of the outputs' size, as a share of their spread."""
+    gap = torch.finfo(half).eps * outputs.square().mean(0).sqrt()
+    return float((gap / outputs.std(0)).nan_to_num(nan=0).max())
+
+
+class _InFloat32(TorchFunctionMode):
+    """Widens each operation's 16-bit arguments as it runs, so that no copy of the whole model is needed."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func.__name__ == "__get__":  # reading a tensor's shape or device needs no copy of it
+            return func(*args, **(kwargs or {}))
+        wide_args, wide_kwargs = tree_map(_widened, (args, kwargs or {}))
+        return func(*wide_args, **wide_kwargs)
+
+
+def _widened(value: Any) -> Any:
+    if isinstance(value, Tensor) and value.dtype in _HALF_DTYPES:
+        return value.float()
+    if isinstance(value, torch.dtype) and value in _HALF_DTYPES:
+        return torch.float32
+    return value

@@ -1,0 +1,75 @@
+"""The boosters of XGBoost and LightGBM themselves. Their objective says what their predictions mean."""
+
+import json
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from gpuxai.core.model import Output, ScoreKind
+from gpuxai.models import class_columns
+from gpuxai.models.function import FunctionModel
+from gpuxai.models.scikit_learn import EstimatorModel, own_column_names
+from gpuxai.models.torch_module import owner_of
+
+# By objective. Any other that has a name predicts amounts, such as a mean, a count or a rank.
+_XGBOOST_KINDS = {
+    "binary:hinge": ScoreKind.PROBABILITIES,
+    "binary:logistic": ScoreKind.PROBABILITIES,
+    "binary:logitraw": ScoreKind.INDEPENDENT_LOGITS,
+    "multi:softmax": ScoreKind.PROBABILITIES,  # once its labels have become membership
+    "multi:softprob": ScoreKind.PROBABILITIES,
+    "reg:logistic": ScoreKind.PROBABILITIES,
+}
+_LIGHTGBM_KINDS = {
+    "binary": ScoreKind.PROBABILITIES,
+    "cross_entropy": ScoreKind.PROBABILITIES,
+    "custom": None,
+    "multiclass": ScoreKind.PROBABILITIES,
+    "multiclassova": ScoreKind.PROBABILITIES,
+}
+
+
+def adapter_for(model: Any, output: Output) -> FunctionModel | None:
+    """For a booster or its `predict`, and None for anything else. Neither library is imported."""
+    booster = owner_of(model)
+    if booster is not model and getattr(model, "__name__", "") not in ("predict", "inplace_predict"):
+        return None
+    class_names = [f"{kind.__module__}.{kind.__name__}" for kind in type(booster).__mro__]
+    if "xgboost.core.Booster" in class_names:
+        return XGBoostModel(model, booster.inplace_predict, output)  # predict would need a DMatrix for each batch
+    if "lightgbm.basic.Booster" in class_names:
+        return LightGBMModel(model, booster.predict, output)
+    return None
+
+
+class XGBoostModel(EstimatorModel):
+    def __init__(self, given: Any, function: Callable[..., Any], output: Output) -> None:
+        super().__init__(given, function, output)
+        learner = json.loads(self.estimator.save_config())["learner"]
+        self._objective = learner["objective"]["name"]
+        self._n_classes = int(learner["learner_model_param"]["num_class"])
+        self.known_kind = _XGBOOST_KINDS.get(self._objective, ScoreKind.AMOUNTS)
+
+    @property
+    def units(self) -> str:
+        gives_membership = self._objective in ("binary:hinge", "multi:softmax")
+        return "membership" if gives_membership and self.output == "raw" else super().units
+
+    @property
+    def fitted_columns(self) -> Sequence[str] | None:
+        return own_column_names(self.estimator.feature_names)
+
+    def pick_scores(self, returned: Any) -> Any:
+        if self._objective == "multi:softmax":
+            return class_columns.membership(returned, range(self._n_classes))
+        return returned
+
+
+class LightGBMModel(EstimatorModel):
+    def __init__(self, given: Any, function: Callable[..., Any], output: Output) -> None:
+        super().__init__(given, function, output)
+        objective = self.estimator.dump_model(num_iteration=1).get("objective", "custom")
+        self.known_kind = _LIGHTGBM_KINDS.get(objective.split()[0], ScoreKind.AMOUNTS)  # its options follow its name
+
+    @property
+    def fitted_columns(self) -> Sequence[str] | None:
+        return own_column_names(self.estimator.feature_name())
