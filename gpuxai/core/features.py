@@ -90,13 +90,6 @@ class Differences(NamedTuple):
     n_features: int  # those in which any background differs
 
 
-class TableRow(NamedTuple):
-    """A row and its background as plain numbers, for TreeSHAP."""
-
-    row: Tensor  # [D] float64
-    background: Tensor  # [backgrounds, D] float64
-
-
 @dataclass(frozen=True, kw_only=True)
 class Features:
     """The D features of one input that have a place in a mask."""
@@ -108,7 +101,6 @@ class Features:
     neighbourhood: Neighbourhood = field(default_factory=Neighbourhood)
     backgrounds: Backgrounds = field(default_factory=Backgrounds)
     differences: Differences | None = None  # only for a method that can explain each background apart
-    table: TableRow | None = None  # only for a method that reads trees
     # For a method that reads trees, `[C]`: the feature of each column of the model's batch.
     column_features: Tensor | None = None
 

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from gpuxai.core.checks import one_of
-from gpuxai.core.features import Bins, Features
+from gpuxai.core.features import Bins, Features, least_budget
 from gpuxai.core.method import UNLIMITED, BatchedMethod, Budgets
 from gpuxai.estimation.estimators import ESTIMATORS
 
@@ -24,5 +24,5 @@ class LeastSquares(BatchedMethod):
         most = 1 << features.count
         if isinstance(features.neighbourhood, Bins):  # values are drawn anew, so one mask has many outputs
             most = UNLIMITED
-        least = 2 * features.count + 2  # a pair of masks for each slope, and the two ends
+        least = least_budget(features.count)
         return Budgets(least=min(least, most), default=features.default_budget, most=most)

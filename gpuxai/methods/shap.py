@@ -6,6 +6,7 @@ from gpuxai.core.attribution import Attribution
 from gpuxai.core.evaluator import Evaluator
 from gpuxai.core.method import Needs, SamplingOptions
 from gpuxai.estimation.distributions import ShapleyDistribution
+from gpuxai.estimation.each_background import shap_by_background
 from gpuxai.estimation.rounds import estimate
 from gpuxai.methods.least_squares import LeastSquares
 
@@ -21,7 +22,9 @@ class Shap(LeastSquares):
     name = "shap"
 
     def requirements(self) -> Needs:
-        return Needs(sums_to_difference=True)
+        return Needs(sums_to_difference=True, backgrounds_apart=True)
 
     def attribute_many(self, evaluator: Evaluator, options: SamplingOptions) -> list[Attribution]:
+        if evaluator.games[0].features.differences is not None:
+            return shap_by_background(self.estimator, evaluator, options)
         return estimate(ShapleyDistribution(), self.estimator, evaluator, options)

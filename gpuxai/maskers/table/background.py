@@ -3,7 +3,6 @@
 import copy
 import functools
 import hashlib
-import sys
 from collections.abc import Iterable, Mapping, Sequence
 from numbers import Integral
 from typing import Any
@@ -12,13 +11,16 @@ import torch
 from torch import Tensor
 
 from gpuxai.core.device_cache import DeviceCache
-from gpuxai.io.arrays import as_array, is_frame
+from gpuxai.io.arrays import as_array
 from gpuxai.maskers.table.clustering import representatives
 from gpuxai.maskers.table.columns import Schema
+from gpuxai.maskers.table.kinds import EXACT_INTEGERS
+from gpuxai.maskers.table.libraries import is_null
 
 Groups = Mapping[str, Sequence[Any]] | Sequence[Sequence[Any]]
 
 _MOST_ONE_HOT_LEVELS = 20  # in `points`, so that a column of ids does not add a dimension for each row
+_EXACT_IN_FLOAT32 = 1 << 24  # it holds every integer up to this
 _ROWS_PER_BLOCK = 1024  # a pass over all rows takes so many at a time, which bounds the memory of its temporaries
 
 
@@ -42,10 +44,11 @@ class Background:
 
     def __init__(self, schema: Schema, rows: Tensor, weights: Any, size: int | None, groups: Groups | None) -> None:
         self.schema = schema
+        self._given_schema = schema
         self.data = rows
         self.data_weights: Tensor | None = None
         if weights is not None:
-            weights = _checked_weights(weights, len(rows))
+            weights = checked_weights(weights, len(rows))
             self.data = rows[weights > 0]
             self.data_weights = weights[weights > 0] / weights.sum()
 
@@ -62,22 +65,8 @@ class Background:
         self._on_device: DeviceCache[Tensor] = DeviceCache()
 
     def like(self, table: Any) -> "Background":
-        """Another of the user's tables, with this one's features, and in this one's container."""
-        column_names = [column.name for column in self.schema.columns]
-        if is_frame(table) and self.schema.named:
-            self.schema.cells(table.iloc[:1])  # raises an error that names any missing column
-            table = table[column_names]
-
-        if self.schema.container != "frame":
-            schema, rows = Schema.of(as_array(table), column_names)
-        elif is_frame(table):
-            schema, rows = Schema.of(table, None)
-        else:
-            frame = sys.modules["pandas"].DataFrame(as_array(table), columns=column_names)
-            schema, rows = Schema.of(frame.infer_objects(), None)
-        if self.schema.container == "tensor":
-            schema = schema.for_module()
-
+        """Another of the user's tables, of any library, with this one's features and types."""
+        schema, rows = self.schema.encode_table(table)
         other = Background(schema, rows, None, None, None)
         other.names = self.names
         other.members = self.members
@@ -88,7 +77,21 @@ class Background:
         """The same rows, which are not copied, under a schema that encodes them alike."""
         other = copy.copy(self)
         other.schema = schema
+        if schema.names != self.schema.names:
+            names = zip(self.names, self.members, strict=True)
+            other.names = tuple(self._renamed(name, columns, schema) for name, columns in names)
         return other
+
+    def _renamed(self, name: str, columns: list[int], schema: Schema) -> str:
+        """A feature's name under another schema, unless it is the user's own name for a group."""
+        if name != _joined_names(self.schema, columns):
+            return name
+        return _joined_names(schema, columns)
+
+    @property
+    def model_owners(self) -> Tensor:
+        """The feature of each column that the model is given, in its order."""
+        return self.owners[self.schema.model_indices]
 
     def column_indices(self, columns: Iterable[Any], option: str) -> list[int]:
         """The indices of columns that the user's `option` gives by name or by index."""
@@ -105,36 +108,47 @@ class Background:
 
     def _features(self, groups: Groups) -> tuple[tuple[str, ...], list[list[int]]]:
         """The features' names and columns. A column in no group is a feature, and a group stands at its first."""
-        column_names = [str(column.name) for column in self.schema.columns]
         named_groups = groups.items() if isinstance(groups, Mapping) else [(None, group) for group in groups]
 
         features = []  # each feature's columns and name
-        ungrouped = set(range(len(column_names)))
+        ungrouped = set(range(len(self.schema.columns)))
         for name, group in named_groups:
             columns = sorted(self.column_indices(group, "groups"))
             if not columns or len(ungrouped.intersection(columns)) < len(columns):
                 raise ValueError(f"The group {name or list(group)!r} is empty, or shares a column with another.")
             ungrouped.difference_update(columns)
             if name is None:
-                name = " + ".join(column_names[column] for column in columns)
+                name = _joined_names(self.schema, columns)
             features.append((columns, str(name)))
-        features += [([column], column_names[column]) for column in ungrouped]
+        features += [([column], str(self.schema.names[column])) for column in ungrouped]
         features.sort()
         return tuple(name for _, name in features), [columns for columns, _ in features]
 
     def varying(self, row: Tensor) -> Tensor:
         """The indices of the features whose hiding can change this row. A mask needs one, so there always is one."""
-        unchanged = self._is_constant & _equal_or_both_nan(row, self.data[0])
+        unchanged = self._is_constant & _are_alike(row, self.data[0])
+        if self.schema.model_columns is not None:
+            unchanged |= self._is_unread()
         features: Tensor = self.owners[~unchanged].unique()
         if len(features) == 0:
             return torch.zeros(1, dtype=torch.long)
         return features
 
+    def _is_unread(self) -> Tensor:
+        """Whether each column is one that the model is not given, `[C]`."""
+        is_unread = torch.ones(len(self.owners), dtype=torch.bool)
+        is_unread[self.schema.model_indices] = False
+        return is_unread
+
     @functools.cached_property
     def _is_constant(self) -> Tensor:
         """Whether each column has a single value in all the data, `[C]`."""
         blocks = self.data.split(_ROWS_PER_BLOCK)
-        return torch.stack([_equal_or_both_nan(block, self.data[0]).all(0) for block in blocks]).all(0)
+        return torch.stack([_are_alike(block, self.data[0]).all(0) for block in blocks]).all(0)
+
+    @functools.cached_property
+    def has_ids(self) -> bool:
+        return any(map(has_ids, self.data.split(_ROWS_PER_BLOCK)))
 
     def points(self, rows: Tensor) -> Tensor:
         """Rows `[N, C]` as points `[N, P]`, among which distances and means make sense.
@@ -185,13 +199,20 @@ class Background:
     def digest(self) -> str:
         """A fingerprint of the data, weights, groups and columns. A saved run resumes only if it is unchanged."""
         weights = None if self.weights is None else self.weights.tolist()
-        columns = [(column.name, list(column.codes)) for column in self.schema.columns]
+        columns = [(column.name, list(column.codes)) for column in self._given_schema.columns]
         digest = hashlib.sha256(self.data.numpy().data)
         digest.update(repr([weights, self.members, columns]).encode())
         return digest.hexdigest()[:16]
 
 
-def _checked_weights(weights: Any, n_rows: int) -> Tensor:
+def has_ids(numbers: Tensor) -> bool:
+    """Whether any of these is a whole number that float32 would round."""
+    array = numbers.numpy()
+    large = array[(abs(array) > _EXACT_IN_FLOAT32) & (abs(array) < EXACT_INTEGERS)]
+    return bool(((large % 1 == 0) & (large.astype("float32") != large)).any())
+
+
+def checked_weights(weights: Any, n_rows: int) -> Tensor:
     checked = torch.tensor(as_array(weights).astype(float))
     is_valid = checked.shape == (n_rows,) and checked.isfinite().all() and checked.min() >= 0 and checked.sum() > 0
     if not is_valid:
@@ -199,5 +220,11 @@ def _checked_weights(weights: Any, n_rows: int) -> Tensor:
     return checked
 
 
-def _equal_or_both_nan(first: Tensor, second: Tensor) -> Tensor:
-    return (first == second) | (first.isnan() & second.isnan())
+def _joined_names(schema: Schema, columns: Sequence[int]) -> str:
+    return " + ".join(str(schema.names[column]) for column in columns)
+
+
+def _are_alike(first: Tensor, second: Tensor) -> Tensor:
+    """Where two encodings are equal, or are missing in the same way."""
+    one, other = first.numpy(), second.numpy()
+    return torch.from_numpy((one == other) | ((one != one) & (other != other) & (is_null(one) == is_null(other))))

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from gpuxai.core.explanation import Cells
 from gpuxai.maskers.table.binning import Binning
 from gpuxai.maskers.table.bins import BinMasker
-from gpuxai.maskers.table.columns import Cell, Column
+from gpuxai.maskers.table.column import Cell, Column
 from gpuxai.maskers.table.rows import RowMasker
 from gpuxai.plots.text import number, stated
 

@@ -14,15 +14,19 @@ from gpuxai.core.explanation import Cells
 from gpuxai.core.masker import DeviceMasker
 from gpuxai.core.method import Method, Needs
 from gpuxai.core.model import ModelAdapter
-from gpuxai.io.sources import RowSource
+from gpuxai.io.arrays import is_sparse
 from gpuxai.maskers.factory import MaskerFactory
 from gpuxai.maskers.table.background import Background, Groups
 from gpuxai.maskers.table.binning import Binning
 from gpuxai.maskers.table.bins import BinMasker
 from gpuxai.maskers.table.cells import describe_row
-from gpuxai.maskers.table.columns import Schema
+from gpuxai.maskers.table.columns import Column, Schema
+from gpuxai.maskers.table.fitted import schema_for
 from gpuxai.maskers.table.rows import RowMasker, ShuffleMasker, TableMasker
 from gpuxai.maskers.table.similar import NeighbourIndex, SimilarMasker
+from gpuxai.maskers.table.source import TableSource
+from gpuxai.maskers.table.sparse import sparse_masker
+from gpuxai.maskers.table.sparse_background import SparseBackground
 
 _MOST_BINS = 1000
 
@@ -32,9 +36,9 @@ class Table(MaskerFactory):
 
         explainer = gpuxai.Explainer(model, gpuxai.maskers.Table(training_rows, n_background=50))
 
-    A row is a tensor, array or list in the background's order, or a Series, mapping or one-row DataFrame, which is
-    aligned by name. A module is given tensors. Any other model is given the background's own kind of table, with its
-    columns and dtypes.
+    A row is a tensor, array or list in the background's order. One with names, such as a mapping, a named tuple or a
+    frame of one row, is aligned by them. A module is given tensors. Any other model is given the background's own kind
+    of table, with its columns and dtypes.
 
     Call it on a row to see what the model will be given, here with the first background row:
 
@@ -44,18 +48,19 @@ class Table(MaskerFactory):
     A column that equals the row's value in all of the background has no place in a mask, as hiding it changes nothing.
 
     Args:
-        background: typical rows, such as the training data, as a DataFrame, array or tensor. They stand in for
-            hidden columns.
+        background: typical rows, such as the training data, which stand in for hidden columns: a frame of pandas,
+            polars or Arrow, an array, a tensor or a SciPy sparse matrix.
         fill: "background", or "similar" to fill hidden columns from rows that resemble this one in the kept ones.
         weights: one for each background row.
-        n_background: summarise the background as this many of its rows, weighted by k-means.
-        feature_names: the columns' names, for an array or tensor.
+        n_background: summarise the background as this many of its rows, weighted by k-means; if it is sparse, drawn
+            at random.
+        feature_names: the columns' names, for a background that has none.
         groups: columns that form one feature, such as a one-hot code: `{"colour": ["red", "green"]}`.
         categorical: columns whose numbers are codes, which LIME must not put in ranges.
         n_bins: the ranges that LIME cuts each other column of numbers into.
 
     Attributes:
-        background: the encoded rows, with their weights and features.
+        table: the background's rows, dense or sparse, with their weights and features.
         categorical: the indices of the columns that the option names.
         input_device: where the background was, and where a model that has no device of its own gets its rows.
     """
@@ -77,24 +82,53 @@ class Table(MaskerFactory):
         if n_background is not None:
             n_background = whole_number("n_background", n_background, 1)
 
-        self._user_schema, rows = Schema.of(background, feature_names)
-        self.background = Background(self._user_schema, rows, weights, n_background, groups)
-        self.categorical = self.background.column_indices(categorical, "categorical")
         self.input_device = background.device if isinstance(background, Tensor) else torch.device("cpu")
-        self._neighbours = NeighbourIndex(self.background, self.categorical) if fill == "similar" else None
+        self.categorical: list[int] = []
+        self._neighbours: NeighbourIndex | None = None
+        self.table: Background | SparseBackground
+        if is_sparse(background):
+            if fill == "similar" or groups or list(categorical):
+                raise ValueError(
+                    "A sparse background takes no groups, categorical or fill='similar'. Leave them out, or explain "
+                    "the whole Pipeline on the table from before its encoder."
+                )
+            self.table = SparseBackground(background, weights, n_background, feature_names)
+            return
+
+        self._user_schema, rows = Schema.of(background, feature_names)
+        self.table = Background(self._user_schema, rows, weights, n_background, groups)
+        self.categorical = self.background.column_indices(categorical, "categorical")
+        if fill == "similar":
+            self._neighbours = NeighbourIndex(self.background, self.categorical)
+
+    @property
+    def background(self) -> Background:
+        """`table`, for work that needs it to be dense."""
+        if isinstance(self.table, SparseBackground):
+            raise TypeError(
+                "This needs a dense background, and this one is sparse. Use explain_many and gpuxai.summarise, "
+                "or make the background dense with .toarray()."
+            )
+        return self.table
+
+    @property
+    def is_sparse(self) -> bool:
+        return isinstance(self.table, SparseBackground)
 
     @property
     def feature_names(self) -> tuple[str, ...]:
         """The columns' names, with each group in the place of its first column."""
-        return self.background.names
+        return self.table.names
 
     @functools.cached_property
     def binning(self) -> Binning:
         """The bins of LIME and anchors, which are made on first use."""
         return Binning(self.background, self.categorical, self._n_bins)
 
-    def __call__(self, row: Any, method: Method | None = None, /) -> RowMasker:
+    def __call__(self, row: Any, method: Method | None = None, /) -> DeviceMasker:
         needs = Needs() if method is None else method.requirements()
+        if isinstance(self.table, SparseBackground):
+            return sparse_masker(self.table, row, needs)
         masker = self._masker(row, needs)
         return replace(masker, cells=self.cells(masker))
 
@@ -123,11 +157,14 @@ class Table(MaskerFactory):
 
     def bind(self, model: ModelAdapter, *, compiled: bool) -> Self:
         """This same object if it can be, so that explainers of several models share one binning."""
-        schema = self._user_schema.for_module() if model.takes_tensors else self._user_schema
-        if schema.container == self.background.schema.container:
-            return self
         bound = copy.copy(self)
-        bound.background = self.background.with_schema(schema)
+        if isinstance(self.table, SparseBackground):
+            bound.table = self.table.for_model(model)
+            return bound
+        schema = schema_for(self._user_schema, model)
+        if schema is self.table.schema:
+            return self
+        bound.table = self.table.with_schema(schema)
         return bound
 
     @property
@@ -143,17 +180,17 @@ class Table(MaskerFactory):
             return super().objection(method)
         return None
 
-    def source(self, inputs: Any, targets: Any, shareable: bool, /) -> RowSource:
-        return RowSource(inputs, targets, shareable)
+    def source(self, inputs: Any, targets: Any, shareable: bool, /) -> TableSource:
+        return TableSource(inputs, targets, shareable)
 
-    def reference_input(self) -> list[Any]:
+    def reference_input(self) -> Any:
         """The first row of the data."""
-        first_row = self.background.data[:1].numpy()
-        columns = zip(self.background.schema.columns, first_row.T, strict=True)
-        return [column.decode(numbers)[0] for column, numbers in columns]
+        if isinstance(self.table, SparseBackground):
+            return self.table.rows[[0]]
+        return list(map(Column.value, self.background.schema.columns, self.background.data[0].tolist()))
 
     def fingerprint(self, reference: DeviceMasker) -> dict[str, Any]:
-        return {"background": self.background.digest}
+        return {"background": self.table.digest}
 
     def whole_rows(self, background: Background) -> DeviceMasker:
         """A masker that shows the model rows as they are: the empty mask with background i renders row i."""

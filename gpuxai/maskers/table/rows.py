@@ -10,10 +10,10 @@ import torch
 from torch import Tensor
 
 from gpuxai.core.explanation import Cells
-from gpuxai.core.features import Backgrounds, Features, TableRow, usual_budget
+from gpuxai.core.features import Backgrounds, Features, one_fit_budget, usual_budget
 from gpuxai.core.masker import Description, DeviceMasker, Format, Rows
 from gpuxai.core.model import ModelAdapter
-from gpuxai.maskers.table.background import Background
+from gpuxai.maskers.table.background import Background, has_ids
 from gpuxai.maskers.table.columns import Schema
 
 # The cells in a default batch. On a CPU, a module's activations should stay in the cache, whereas other libraries
@@ -46,7 +46,7 @@ class RowMasker(DeviceMasker):
     row: Tensor  # [C] float64
     active: Tensor  # [D]: the indices of the background's features that have a place in a mask, in order
     input_device: torch.device
-    keeps_integers: bool = False  # a module gets the table's integers, as an embedding needs, and not floats
+    keeps_dtype: bool = False  # a module gets the table's own dtype, such as integers, and not that of its weights
 
     # These two are only for the description.
     masking: dict[str, Any] = field(default_factory=dict)
@@ -69,7 +69,15 @@ class RowMasker(DeviceMasker):
         """One schema decodes a whole batch, so rows share one only if they widened the same columns alike."""
         pairs = zip(self.schema.columns, self.background.schema.columns, strict=True)
         widened = [column for column, original in pairs if column is not original]
-        return self.input_device, tuple((column.name, str(column.dtype), *column.codes) for column in widened)
+        widenings = [
+            (one.name, str(one.dtype), one.holds_nulls, *one.codes, *one.large_integers.items()) for one in widened
+        ]
+        return self.input_device, self._has_ids, tuple(widenings)
+
+    @property
+    def _has_ids(self) -> bool:
+        """Whether a module's row or background has a whole number that float32 would round."""
+        return self.schema.is_for_module and (self.background.has_ids or has_ids(self.row))
 
     def describe(self) -> Description:
         names = self.background.names
@@ -79,17 +87,21 @@ class RowMasker(DeviceMasker):
     def batch_size(self, device: torch.device) -> int:
         if device.type == "cuda":
             n_cells = _CELLS_PER_GPU_BATCH
-        elif self.schema.container == "tensor":
+        elif self.schema.as_tensor:
             n_cells = _CELLS_PER_MODULE_BATCH
         else:
             n_cells = _CELLS_PER_OTHER_BATCH
         return max(n_cells // max(len(self.row), _LEAST_ROW_WIDTH), _LEAST_BATCH_SIZE)
 
     def forms(self, model: ModelAdapter) -> Sequence["RowMasker"]:
-        """A model with an embedding is offered a table of integers as it is, before it is offered floats."""
+        """A module is offered the table's own dtype before that of its weights, where the cast would lose something.
+
+        An embedding needs integers, and a large id needs all its digits.
+        """
         dtype = self.schema.dtype
-        if dtype is not None and dtype.kind in "iu" and model.has_embeddings:
-            return [replace(self, keeps_integers=True), self]
+        needs_integers = dtype is not None and dtype.kind in "iu" and model.has_embeddings
+        if needs_integers or self._has_ids:
+            return [replace(self, keeps_dtype=True), self]
         return [self]
 
     def join(self, parts: Sequence[Tensor]) -> Any:
@@ -97,10 +109,10 @@ class RowMasker(DeviceMasker):
 
     def _matrix_dtype(self, format: Format) -> torch.dtype:
         """The dtype to render in: that of a module's weights, or else the table's own."""
-        if format.dtype is not None and self.schema.container == "tensor" and not self.keeps_integers:
-            return format.dtype
         if self.schema.dtype is None:
             return torch.float64
+        if format.dtype is not None and self.schema.as_tensor and not self.keeps_dtype:
+            return format.dtype
         return torch.from_numpy(np.empty(0, self.schema.dtype)).dtype
 
     def _column_masks(self, device: torch.device) -> Callable[[Tensor], Tensor]:
@@ -117,7 +129,7 @@ class RowMasker(DeviceMasker):
 class TableMasker(RowMasker):
     """Takes the hidden columns from a background row, which gives SHAP's interventional values."""
 
-    for_trees: bool = False  # the method reads the row and the background as numbers, through `features.table`
+    for_trees: bool = False  # the method reads the model's batches itself, and must know each column's feature
 
     @functools.cached_property
     def features(self) -> Features:
@@ -125,11 +137,10 @@ class TableMasker(RowMasker):
         n_features = len(self.active)
         return Features(
             count=n_features,
-            default_budget=_default_budget(n_features, len(background.rows)),
+            default_budget=default_budget(n_features, len(background.rows)),
             cheap=True,
             backgrounds=Backgrounds(len(background.rows), background.weights, background.covariates),
-            table=TableRow(self.row, background.rows) if self.for_trees else None,
-            column_features=background.owners if self.for_trees else None,
+            column_features=background.model_owners if self.for_trees else None,
         )
 
     def renderer(self, format: Format) -> Callable[[Rows], Tensor]:
@@ -148,13 +159,12 @@ class TableMasker(RowMasker):
         return render
 
 
-def _default_budget(n_features: int, n_backgrounds: int) -> int:
+def default_budget(n_features: int, n_backgrounds: int) -> int:
     """The masks for each background row. Each row gets different ones, so a large background needs few for each."""
     if n_features <= _MOST_ENUMERATED_FEATURES and n_backgrounds * 2**n_features <= _MOST_ENUMERATED_ROWS:
         return 1 << n_features
     wanted = min(_SAMPLED_ROWS // n_backgrounds, usual_budget(n_features, _LEAST_USUAL_BUDGET))
-    enough_for_one_fit = 4 * n_features + 32
-    return max(wanted, enough_for_one_fit)
+    return max(wanted, one_fit_budget(n_features))
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
