@@ -103,7 +103,7 @@ def test_labels_regressors_and_independent_probabilities():
     rows = data(200, 2)
     labels = np.digitize(rows[:, 0], np.quantile(rows[:, 0], [0.25, 0.75]))
     rule = TabularExplainer(DecisionTreeClassifier().fit(rows, labels).predict, rows).explain([2, 0], "anchors").rule
-    assert (rule.features, rule.outcome, rule.found) == ((0,), "output = 2", True)
+    assert (rule.features, rule.outcome, rule.found) == ((0,), "2", True)
     with pytest.raises(ValueError, match="margin"):
         TabularExplainer(DecisionTreeRegressor().fit(rows, labels), rows).explain([2, 0], "anchors")
     both = TabularExplainer(lambda x: 1 / (1 + np.exp(-x)), rows).explain([-1.5, -2], "anchors")

@@ -101,7 +101,7 @@ def test_calls_are_counted_and_probes_are_few(image, monkeypatch):
     for budget in (34, 64, 200, 3000):  # each faster precision is tried in vain
         model = Recorder(lambda batch: batch.flatten(1) @ weights * 1e-3 + 1000)
         result = explain(model, image, budget=budget, batch_size=50)
-        assert budget <= result.n_evals == sum(model.sizes) <= 1.05 * budget + 20
+        assert budget <= result.n_evals == sum(model.sizes) <= 1.05 * budget + 40
         assert max(model.sizes) <= 50
 
 

@@ -60,9 +60,10 @@ def test_the_first_class_of_an_image_model(image, method):
     assert_close(both.values, torch.cat([-positive, positive]))
 
 
-def test_a_label_cannot_choose_among_one_output():
-    with pytest.raises(ValueError, match="two class_names"):
-        list(TabularExplainer(unlikely(), ZEROS, output="probability").explain_many([(ROW, 0)], targets="label"))
+def test_a_label_chooses_between_two_classes_that_have_no_names():
+    explainer = TabularExplainer(unlikely(), ZEROS, output="probability")
+    found = explainer.explain_many([(ROW, 0), (ROW, 1)], targets="label")
+    assert [one.prediction.item() for one in found] == pytest.approx([0.9997, 0.0003], abs=1e-6)
 
 
 def small_logit(rows):
@@ -136,12 +137,19 @@ def test_a_small_logit_decides_at_zero():
 TABLE = np.random.default_rng(0).normal(size=(200, 3))
 
 
-def test_a_regressor_and_a_label_have_no_probability():
+def test_a_regressor_has_no_probability():
     regressor = LinearRegression().fit(TABLE, 100 + TABLE[:, 0])
     with pytest.raises(ValueError, match="regressor"):
         TabularExplainer(regressor, TABLE[:5], output="probability").explain(TABLE[9])
-    with pytest.raises(ValueError, match="whole number"):
-        TabularExplainer(lambda rows: rows.argmax(1), TABLE[:5], output="probability").explain(np.array([0, 0, 9.0]))
+
+
+def test_a_count_of_one_could_be_either_but_a_decision_could_not():
+    def explain(model):
+        return TabularExplainer(model, np.zeros((1, 3)), output="probability").explain(np.array([1.0, 0, 0]))
+
+    with pytest.raises(ValueError, match="scores="):
+        explain(lambda rows: (rows > 0).sum(1))
+    assert explain(lambda rows: rows[:, 0] > 0).prediction.item() == 1
 
 
 @pytest.mark.parametrize("kind", [LogisticRegression, LinearSVC])

@@ -134,8 +134,8 @@ class ModelAdapter(ABC):
         """The trees of a forest or boosted ensemble, as they are now."""
         return None
 
-    def digest(self) -> str | None:
-        """A fingerprint of the weights."""
+    def digest(self, dtype: torch.dtype | None = None) -> str | None:
+        """A fingerprint of the weights; with `dtype`, as if the floating-point ones were of that type."""
         return None
 
     @property

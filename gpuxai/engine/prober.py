@@ -13,7 +13,7 @@ from gpuxai.core.explanation import Predicted
 from gpuxai.core.masker import DeviceMasker
 from gpuxai.core.method import Needs
 from gpuxai.core.model import ModelAdapter, ScoreKind, both_classes
-from gpuxai.core.targets import numbers_unlike_indices
+from gpuxai.core.targets import Label, numbers_unlike_indices
 from gpuxai.engine import score_kind
 from gpuxai.engine.batches import Batcher, Job
 from gpuxai.engine.decision import find_decision
@@ -60,7 +60,7 @@ class Prober:
         inputs, observed = self._ask(queries)
         n_columns = inputs[0].scores.shape[1]
         class_names = self._usable_names(class_names, n_columns)
-        scores_second_class = n_columns == 1 and class_names is not None and len(class_names) == 2
+        scores_second_class = n_columns == 1 and self._has_two_classes(queries, needs, class_names)
 
         inputs = self._with_kinds(inputs, needs, scores_second_class)
         if scores_second_class:
@@ -113,6 +113,12 @@ class Prober:
             return class_names
         are_the_models = list(class_names) == list(self._model.class_names or ())
         return None if are_the_models else class_names
+
+    def _has_two_classes(self, queries: Sequence[Query], needs: Needs, class_names: Sequence[str] | None) -> bool:
+        """Whether the user speaks of two classes: by their names, or by asking for the probability of a label."""
+        if class_names is not None:
+            return len(class_names) == 2
+        return self._output(needs) != "raw" and isinstance(queries[0].target, Label)
 
     def _output(self, needs: Needs) -> str:
         """What the readout makes of the scores. The adapter has already applied any function of the user's."""

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from gpuxai.core.masker import DeviceMasker
@@ -64,14 +65,11 @@ def with_operation(kind: ScoreKind, by_operation: ScoreKind, scores: Tensor) -> 
 
 
 def logits_or_probabilities(kind: ScoreKind, scores: Tensor, purpose: str) -> ScoreKind:
-    """The kind, for a `purpose` that can use no other. Hard decisions of 0 and 1 count as probabilities."""
-    if kind is ScoreKind.LABELS and in_unit_range(scores):
-        return ScoreKind.INDEPENDENT_PROBABILITIES
-    if kind is ScoreKind.LABELS:
-        raise ValueError(
-            f"{purpose} needs logits or probabilities, but the model returns one whole number, such as a label. "
-            "Give the estimator itself, or a function with a score for each class; or else pass scores='logits'."
-        )
+    """The kind, for a `purpose` that can use no other."""
+    if scores.dtype == torch.bool:  # hard decisions are probabilities of 0 and 1
+        return _probabilities(scores)
+    if kind is ScoreKind.LABELS:  # or counts, which are judged like any other numbers
+        kind = ScoreKind.UNKNOWN if in_unit_range(scores) else ScoreKind.LOGITS
     if kind is ScoreKind.AMOUNTS:
         raise ValueError(
             f"{purpose} is for a classifier, and this model is a regressor. Leave it out, or if the model does return "

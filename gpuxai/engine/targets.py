@@ -52,11 +52,6 @@ def _column(target: Any, names: Sequence[str], labels: list[Any] | None) -> int:
 
 def _column_of_label(label: Label, names: Sequence[str], labels: list[Any] | None) -> int:
     (value,) = listed(label.value)
-    if len(names) == 1:
-        raise ValueError(
-            "The model has one output, so a label does not choose among several. For a binary classifier, give the "
-            "explainer the two class_names. Otherwise leave targets out."
-        )
     if label.classes is not None and value in range(len(label.classes)):
         return column_of_class(int(value), label.classes, names)
     if labels is not None and value in labels:  # it is a label for certain, and no index

@@ -52,10 +52,12 @@ class TorchModel(FunctionModel):
     def has_embeddings(self) -> bool:
         return any(isinstance(layer, nn.Embedding | nn.EmbeddingBag) for layer in self.module.modules())
 
-    def digest(self) -> str:
+    def digest(self, dtype: torch.dtype | None = None) -> str:
         digest = hashlib.sha256()
         for tensor in self.module.state_dict().values():
             if isinstance(tensor, Tensor) and not (tensor.is_meta or tensor.is_quantized or tensor.is_sparse):
+                if dtype is not None and tensor.is_floating_point():
+                    tensor = tensor.to(dtype)
                 digest.update(tensor.cpu().flatten().contiguous().view(torch.uint8).numpy().data)
         return digest.hexdigest()[:16]
 
