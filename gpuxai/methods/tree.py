@@ -1,27 +1,25 @@
-"""TreeSHAP, through the shap package. N counts rows to explain, D their columns, and C the ensemble's outputs."""
+"""TreeSHAP. N counts rows to explain, D their features, and C the ensemble's outputs."""
 
-import warnings
+import itertools
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
-from torch import Tensor
+from scipy import special
 
 from gpuxai.core.attribution import Attribution, Units
-from gpuxai.core.evaluator import Evaluator, Game
-from gpuxai.core.extras import import_extra
-from gpuxai.core.features import Features, TableRow
+from gpuxai.core.evaluator import Evaluator
+from gpuxai.core.features import Features
 from gpuxai.core.method import BatchedMethod, Budgets, Needs, SamplingOptions
-from gpuxai.core.trees import TreeContext
+from gpuxai.core.trees import DecisionTree, Floats, Indices, TreeContext, TreeRows
+from gpuxai.estimation.tree_levels import Levels
+from gpuxai.estimation.tree_shap import blocks, interventional_values, path_dependent_values
 
-Floats = NDArray[np.float64]
-
-_MOST_NODES = 32_767  # shap numbers them in 16 bits, and crashes past that
-# How near the sum of the trees must come to the model's own scores.
+# How near the margins, through a link, must come to the model's scores: a share of their size, and an amount.
 _RELATIVE_TOLERANCE = 1e-4
 _ABSOLUTE_TOLERANCE = 1e-5
+_LEAST_ROUNDING = 1e-9  # of the margins' size, for the rounding in the values themselves
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -30,7 +28,7 @@ class Tree(BatchedMethod):
 
     Args:
         background: hide columns behind the background, as "shap" does. Otherwise a hidden column follows the
-            training rows down the trees, which is faster and answers another question.
+            training rows down the trees, which is faster than a large background and answers another question.
     """
 
     background: bool = True
@@ -46,133 +44,151 @@ class Tree(BatchedMethod):
 
     def attribute_many(self, evaluator: Evaluator, options: SamplingOptions) -> list[Attribution]:
         games = evaluator.games
-        tables = [self._table_of(game) for game in games]
-        contexts = [evaluator.trees(index) for index in range(len(games))]
-        rows = torch.stack([table.row for table in tables]).numpy()
-
-        # The games of one evaluator share their model and their background.
-        ensemble = contexts[0].ensemble
-        if np.any(getattr(ensemble, "is_categorical_", None)):
-            raise ValueError("method='tree' would misread this model's splits on categories. Use 'shap'.")
-        if self.background:
-            values, base = _weighted_tree_shap(
-                ensemble, rows, tables[0].background.numpy(), games[0].features.backgrounds.weights
-            )
-        else:
-            values, base = _tree_shap(ensemble, rows, None)
-
-        return [
-            _attribution(game, context, row_values, base)
-            for game, context, row_values in zip(games, contexts, values, strict=True)
-        ]
-
-    def _table_of(self, game: Game) -> TableRow:
-        if game.features.table is None:
+        features = games[0].features
+        if features.column_features is None:
             raise ValueError(f"The method {self.name!r} needs a TabularExplainer of a tree ensemble. Use 'shap' here.")
-        return game.features.table
+        context = evaluator.trees()
+
+        # A binary booster has one margin, which is the second class's. The first class's is its negative.
+        output_of = list(range(context.scores.shape[1]))
+        signs = np.ones(len(output_of))
+        if context.ensemble.n_outputs == 1 and len(output_of) == 2:
+            output_of = [0, 0]
+            signs[0] = -1
+        elif context.ensemble.n_outputs != len(output_of):
+            raise _not_the_sum()
+
+        outputs = [{output_of[target] for target in game.targets} for game in games]
+        trees = {output: context.ensemble.trees(output) for output in set().union(*outputs)}
+        columns = _columns_split_on(itertools.chain(*trees.values()))
+        rows = context.rows(columns)
+        background = context.background(columns)
+        first_batch = next(background)
+        margins = signs * np.concatenate([rows.margins, first_batch.margins[:1]])[:, output_of]
+        units = _units_name(margins, context)
+
+        sums = {}
+        for output, output_trees in trees.items():
+            indices = [index for index, wanted in enumerate(outputs) if output in wanted]
+            sums[output] = _SumOfTrees(output, output_trees, indices, rows, columns, features)
+        if self.background:
+            _hide_behind_background(sums.values(), itertools.chain([first_batch], background), features)
+        else:
+            for one in sums.values():
+                one.follow_training_rows(first_batch)
+
+        attributions = []
+        for index, game in enumerate(games):
+            terms = np.stack([signs[target] * sums[output_of[target]].terms(index) for target in game.targets])
+            attributions.append(_attribution(terms, units, float(margins[index, context.predicted[index]])))
+        return attributions
 
 
-def _weighted_tree_shap(
-    ensemble: Any, rows: Floats, background: Floats, background_weights: Tensor | None
-) -> tuple[Floats, Floats]:
-    """shap takes no weights, so the background is split into tables of equal weight, whose results are averaged."""
-    if background_weights is None:
-        weights = np.full(len(background), 1 / len(background))
-    else:
-        weights = background_weights.numpy()
+class _SumOfTrees:
+    """The values of one output, for the games that explain it."""
 
-    values = base = np.zeros(())
-    for weight in np.unique(weights):
-        in_table = weights == weight
-        table_weight = float(weights[in_table].sum())
-        table_values, table_base = _tree_shap(ensemble, rows, background[in_table])
-        values = values + table_weight * table_values
-        base = base + table_weight * table_base
-    return values, base
+    def __init__(
+        self,
+        output: int,
+        trees: Sequence[DecisionTree],
+        games: list[int],
+        rows: TreeRows,
+        columns: Indices,
+        features: Features,
+    ) -> None:
+        assert features.column_features is not None
+        column_features = features.column_features.numpy()
+        self._output = output
+        self._games = games
+        self._rows = rows.numbers[games]
+        self._margins = rows.margins[games, output]
+        self._blocks = [Levels(block, columns, column_features) for block in blocks(trees, len(games))]
+        self._values = np.zeros((len(games), features.count))
+        self._base = 0.0
 
+        # The model rounds its running total once for each tree.
+        self._rounding = max(len(trees) * float(np.finfo(rows.margins.dtype).eps), _LEAST_ROUNDING)
+        self._leaf_size = max((float(np.abs(block.value).max()) for block in self._blocks), default=0)
+        self._margin_size = float(np.abs(self._margins).max())
 
-def _tree_shap(ensemble: Any, rows: Floats, background: Floats | None) -> tuple[Floats, Floats]:
-    """The values `[N, C, D]` of `rows` `[N, D]`, and the base `[C]`."""
-    with warnings.catch_warnings(action="ignore"):
-        explainer = _tree_explainer(ensemble, background)
-        values = explainer.shap_values(rows, check_additivity=False)  # [N, D] or [N, D, C]
-    values = np.atleast_3d(values).transpose(0, 2, 1)
-    return values.astype(np.float64), np.ravel(explainer.expected_value).astype(np.float64)
+    def add_background(self, batch: TreeRows, weights: Floats) -> None:
+        for block in self._blocks:
+            self._values[:, block.features] += interventional_values(block, self._rows, batch.numbers, weights)
+        self._base += float(weights @ batch.margins[:, self._output])
+        self._margin_size = max(self._margin_size, float(np.abs(batch.margins[:, self._output]).max()))
 
+    def follow_training_rows(self, batch: TreeRows) -> None:
+        """The base is what the values leave of a margin. That of a background row is used, and each row checks it."""
+        reference = len(batch.numbers) // 2
+        rows = np.concatenate([self._rows, batch.numbers[[reference]]])
+        values = np.zeros((len(rows), self._values.shape[1]))
+        for block in self._blocks:
+            values[:, block.features] += path_dependent_values(block, rows)
+        self._values = values[:-1]
+        self._base = float(batch.margins[reference, self._output] - values[-1].sum())
+        self._margin_size = max(self._margin_size, abs(float(batch.margins[reference, self._output])))
 
-def _tree_explainer(ensemble: Any, background: Floats | None) -> Any:
-    """A `shap.TreeExplainer`, mended so that rows take the same branches as they do in the model."""
-    shap = import_extra("shap")
-    if background is None:
-        masker = None
-        perturbation = "tree_path_dependent"
-    else:
-        masker = shap.maskers.Independent(background, max_samples=len(background))  # or shap would keep 100 rows
-        perturbation = "interventional"
-    try:
-        explainer = shap.TreeExplainer(ensemble, masker, feature_perturbation=perturbation)
-    except ValueError as error:
-        raise TypeError(
-            f"method='tree' cannot read a {type(ensemble).__name__} ({error}). Give the explainer the "
-            "tree ensemble itself and its numeric columns, not a Pipeline or function; or use 'shap'."
-        ) from None
-
-    if background is not None and explainer.model.thresholds.shape[1] > _MOST_NODES:
-        raise ValueError(
-            f"With a background, method='tree' reads trees of up to {_MOST_NODES:,} nodes, and one has "
-            f"{explainer.model.thresholds.shape[1]:,}. Use 'shap', or gpuxai.Tree(background=False)."
-        )
-    if explainer.model.input_dtype == np.float32:
-        _round_down(explainer.model.thresholds)
-        if background is not None:  # shap rounds the rows to explain as the model would, but not these
-            explainer.data = background.astype(np.float32).astype(float)
-    return explainer
+    def terms(self, game: int) -> Floats:
+        """A game's values and then the base, `[D + 1]`, which must add up to the model's own margin."""
+        index = self._games.index(game)
+        terms = np.append(self._values[index], self._base)
+        allowed = self._rounding * (self._margin_size + self._leaf_size)
+        if not abs(terms.sum() - self._margins[index]) <= allowed:
+            raise _not_the_sum()
+        return terms
 
 
-def _round_down(thresholds: Floats) -> None:
-    """shap rounds thresholds to the nearest float32, which sends a value that lies just above one the wrong way."""
-    nearest = thresholds.astype(np.float32)
-    below = np.nextafter(nearest, np.float32(-np.inf))
-    thresholds[:] = np.where(nearest > thresholds, below, nearest)
+def _hide_behind_background(sums: Iterable[_SumOfTrees], batches: Iterable[TreeRows], features: Features) -> None:
+    weights = np.full(features.backgrounds.count, 1 / features.backgrounds.count)
+    if features.backgrounds.weights is not None:
+        weights = features.backgrounds.weights.numpy()
+    for batch in batches:
+        batch_weights, weights = np.split(weights, [len(batch.numbers)])
+        for one in sums:
+            one.add_background(batch, batch_weights)
 
 
-def _attribution(game: Game, context: TreeContext, values: Floats, base: Floats) -> Attribution:
-    """One row's attribution, from its values `[C, D]` and the base `[C]`."""
-    terms = np.concatenate([values, base[:, None]], 1)  # [C, D + 1]: each output is the sum of its row
-    if len(terms) == 1 and len(context.scores) == 2:  # a binary booster has one margin, which is the second class's
-        terms = np.concatenate([-terms, terms])
-    target_terms = torch.from_numpy(terms[list(game.targets)])
-    target_values = target_terms[:, :-1]
+def _columns_split_on(trees: Iterable[DecisionTree]) -> Indices:
+    columns = np.concatenate([tree.column[tree.left >= 0] for tree in trees])
+    return np.flatnonzero(np.bincount(columns))
+
+
+def _attribution(terms: Floats, units: str, predicted_value: float) -> Attribution:
+    """One row's attribution, from each target's values and base, `[T, D + 1]`."""
+    target_terms = torch.from_numpy(terms)
+    values = target_terms[:, :-1]
     return Attribution(
-        values=target_values,
-        stderr=torch.zeros_like(target_values),
+        values=values,
+        stderr=torch.zeros_like(values),
         base=target_terms[:, -1],
-        constant=torch.zeros(len(target_terms), dtype=torch.bool),
+        constant=torch.zeros(len(terms), dtype=torch.bool),
         estimator="trees",
         stop="enumerated",
-        units=Units(
-            name=_units_name(torch.from_numpy(terms.sum(1)), context),
-            prediction=target_terms.sum(1),
-            predicted_value=float(terms[context.predicted].sum()),
-        ),
+        units=Units(name=units, prediction=target_terms.sum(1), predicted_value=predicted_value),
     )
 
 
-def _units_name(sums: Tensor, context: TreeContext) -> str:
-    """What the trees add up to, found by matching their sums `[C]` with the model's own scores on the same row."""
-    scores = context.scores
-    tolerance = _RELATIVE_TOLERANCE * float(scores.abs().max()) + _ABSOLUTE_TOLERANCE
-    scores_by_units = {
-        context.score_units: sums,
-        "log_odds": sums.sigmoid(),
-        "margin": sums.softmax(0),
-        "log output": sums.exp(),
-    }
-    for name, implied_scores in scores_by_units.items():
-        if implied_scores.shape == scores.shape and (implied_scores - scores).abs().max() < tolerance:
-            if context.output not in ("raw", name):
-                raise ValueError(
-                    f"These trees add up their {name}, so output={context.output!r} is not exact. Use 'shap'."
-                )
-            return name
-    raise ValueError("The trees do not add up to this model's output, so method='tree' would be wrong. Use 'shap'.")
+def _units_name(margins: Floats, context: TreeContext) -> str:
+    """What the trees add up to, found by the link that takes their margins to the model's own scores."""
+    with np.errstate(over="ignore"):
+        scores_by_units = {
+            context.score_units: margins,
+            "log_odds": special.expit(margins),
+            "margin": special.softmax(margins, axis=1),
+            "log output": np.exp(margins),
+        }
+    # Where the scores saturate, several links come near them. The nearest is the true one.
+    errors = {name: np.abs(scores - context.scores).max() for name, scores in scores_by_units.items()}
+    name = min(errors, key=errors.__getitem__)
+    if not errors[name] <= _RELATIVE_TOLERANCE * np.abs(context.scores).max() + _ABSOLUTE_TOLERANCE:
+        raise _not_the_sum()
+    if context.output not in ("raw", name):
+        raise ValueError(f"These trees add up their {name}, so output={context.output!r} is not exact. Use 'shap'.")
+    return name
+
+
+def _not_the_sum() -> ValueError:
+    return ValueError(
+        "The trees do not add up to this model's output, so method='tree' would be wrong. If you gave one of the "
+        "ensemble's methods, such as predict, give the ensemble itself; otherwise use 'shap'."
+    )
