@@ -34,6 +34,7 @@ class TextMasker(DeviceMasker):
     read: Offsets  # the part that the model reads
     split: Split
     masking: dict[str, Any]  # the options, for the explanation's record
+    n_end_tokens: int = 0  # in each of its rows, counting any that are written in the text
 
     @functools.cached_property
     def features(self) -> Features:
@@ -49,9 +50,12 @@ class TextMasker(DeviceMasker):
         )
 
     @property
-    def batch_key(self) -> int:
-        """Texts share batches if their lengths are within a factor of two, so that one batch size suits them all."""
-        return self.shape[0].bit_length()
+    def batch_key(self) -> object:
+        """Texts share batches if their lengths are within a factor of two, so that one batch size suits them all.
+
+        They must also have equally many end tokens, as the classifiers of BART and T5 refuse any other batch.
+        """
+        return self.shape[0].bit_length(), self.n_end_tokens
 
     def describe(self) -> Description:
         explained = Text(self.text, self.split.spans, self.read)

@@ -6,6 +6,7 @@ import os
 from typing import Any, Self
 
 from gpuxai.core.checks import one_of, whole_number
+from gpuxai.core.masker import DeviceMasker
 from gpuxai.core.method import Method
 from gpuxai.core.model import ModelAdapter, TextInput
 from gpuxai.io.documents import read_text
@@ -86,6 +87,12 @@ class Text(MaskerFactory):
 
     def reference_input(self) -> str:
         return "The first 2 hours were not bad, but we would never pay for it again!"
+
+    def fingerprint(self, reference: DeviceMasker) -> dict[str, Any]:
+        """Two tokenizers may agree on every text so far, and differ on the next."""
+        if isinstance(self._builder, IdMaskerBuilder):
+            return {"vocabulary": self._builder.vocabulary_digest()}
+        return {}
 
     @functools.cached_property
     def _builder(self) -> StringMaskerBuilder | IdMaskerBuilder:

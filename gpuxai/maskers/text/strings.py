@@ -62,8 +62,8 @@ class StringMasker(TextMasker):
         """The longest first, since a function that pads its batch then pads little."""
         if self.mask_token is not None:
             return None
-        n_deleted = (~masks.numpy()[:, self._span_features]).sum(1)
-        return torch.from_numpy(n_deleted.argsort(kind="stable"))
+        n_kept = np.einsum("md,d->m", masks.numpy(), np.bincount(self._span_features))
+        return torch.from_numpy((-n_kept).argsort(kind="stable"))
 
     def renderer(self, format: Format) -> Callable[[Rows], list[str]]:
         ending = self.text[self.split.spans[-1].stop : self.read[1]]
@@ -157,7 +157,7 @@ class StringMaskerBuilder:
     def _truncated(self, text: str) -> str:
         if self._max_length is None:
             return text
-        words = find_spans(text, "words")
+        words = list(itertools.islice(find_spans(text, "words"), self._max_length + 1))
         if len(words) <= self._max_length:
             return text
         _, stop = words[self._max_length - 1]

@@ -1,5 +1,8 @@
 """Tokenising a text, and finding the tokens of each of its features."""
 
+import hashlib
+import json
+import re
 from collections.abc import Sequence
 from typing import Any
 
@@ -8,10 +11,23 @@ import torch
 from gpuxai.core.model import TextInput
 from gpuxai.maskers.text.base import masking_record
 from gpuxai.maskers.text.ids import IdMasker
-from gpuxai.maskers.text.words import Offsets, Splitter, as_features, find_spans, fit_to_tokens, token_spans
+from gpuxai.maskers.text.words import (
+    MAX_PIECES,
+    Offsets,
+    Splitter,
+    as_features,
+    find_spans,
+    fit_to_tokens,
+    token_spans,
+    too_long,
+)
 
 # A tokenizer that has no limit reports one of 1e30, which is too great to pass back to it.
 _UNLIMITED_LENGTH = 1 << 30
+# A tokenizer works through all of a text before it truncates. So a longer one than this is given to it in part.
+_FIRST_WINDOW = 1 << 17  # characters
+_NOWHERE = (0, 0)  # the span of a token that is never hidden, such as [CLS]
+_NOT_SPACE = re.compile(r"\S")
 
 
 class IdMaskerBuilder:
@@ -34,6 +50,7 @@ class IdMaskerBuilder:
             )
         self._splitter = splitter
         self._tokenizer = tokenizer
+        self._end_token_id = tokenizer.eos_token_id
         self._fixed_length = fixed_length
         self._pads_left = text_input.pads_left
         self._mask_token_id = _mask_token_id(tokenizer, mask_token)
@@ -51,16 +68,11 @@ class IdMaskerBuilder:
             self._keywords += ("token_type_ids",)
 
     def build(self, text: str) -> IdMasker:
-        encoded = self._tokenizer(
-            text,
-            truncation=True,
-            max_length=self._max_length,
-            return_offsets_mapping=True,
-            return_special_tokens_mask=True,
-            return_attention_mask=True,
-        )
-        tokens = _token_offsets(encoded)
+        encoded, tokens = self._tokenise(text)
         read = self._part_read(text, tokens)
+        # An end token that is written in the text is never hidden, so that all rows of a batch have equally many.
+        is_end = [token_id == self._end_token_id for token_id in encoded["input_ids"]]
+        tokens = [_NOWHERE if ends else token for token, ends in zip(tokens, is_end, strict=True)]
         spans, span_of_token = fit_to_tokens(self._spans(text, read, tokens), tokens)
         split = as_features(text, spans, self._splitter)
 
@@ -71,6 +83,7 @@ class IdMaskerBuilder:
             read=read,
             split=split,
             masking=self._masking,
+            n_end_tokens=sum(is_end),
             keywords=self._keywords,
             encoding=torch.tensor([encoded[keyword] for keyword in self._keywords]),
             token_features=torch.tensor(token_features),
@@ -80,15 +93,47 @@ class IdMaskerBuilder:
             fixed_length=self._fixed_length,
         )
 
+    def vocabulary_digest(self) -> str:
+        vocabulary = json.dumps(self._tokenizer.get_vocab(), sort_keys=True)
+        return hashlib.sha256(vocabulary.encode()).hexdigest()[:16]
+
+    def _tokenise(self, text: str) -> tuple[Any, list[Offsets]]:
+        """The tokenizer's truncated output for the whole text, and where each of its tokens is.
+
+        It is given a window on the end of the text that it keeps. That doubles until the tokens fill the model within
+        its first half, which leaves them too far from the cut to be changed by it.
+        """
+        keeps_end = self._tokenizer.truncation_side == "left"
+        size = _FIRST_WINDOW
+        while True:
+            start = max(0, len(text) - size) if keeps_end else 0
+            encoded = self._tokenizer(
+                text[start : start + size],
+                truncation=True,
+                max_length=min(self._max_length, MAX_PIECES + 1),
+                return_offsets_mapping=True,
+                return_special_tokens_mask=True,
+                return_attention_mask=True,
+            )
+            if len(encoded["input_ids"]) > MAX_PIECES:
+                raise too_long("tokens")
+            tokens = _token_offsets(encoded, start)
+            if size >= len(text):
+                return encoded, tokens
+            read_start, read_stop = self._part_read(text, tokens)
+            if read_stop - read_start <= size // 2:
+                return encoded, tokens
+            size *= 2
+
     def _part_read(self, text: str, tokens: Sequence[Offsets]) -> Offsets:
         """The part of the text that is left after the tokenizer's truncation."""
         if len(tokens) != self._max_length:
             return 0, len(text)
-        text_tokens = [(start, stop) for start, stop in tokens if start < stop] or [(0, 0)]
+        text_tokens = [(start, stop) for start, stop in tokens if start < stop] or [_NOWHERE]
         if self._tokenizer.truncation_side == "left":
             return text_tokens[0][0], len(text)
         stop = text_tokens[-1][1]
-        if not text[stop:].strip():  # the text fitted exactly, but for trailing spaces
+        if not _NOT_SPACE.search(text, stop):  # the text fitted exactly, but for trailing spaces
             return 0, len(text)
         return 0, stop
 
@@ -100,10 +145,10 @@ class IdMaskerBuilder:
         return [(read_start + start, read_start + stop) for start, stop in spans]
 
 
-def _token_offsets(encoded: Any) -> list[Offsets]:
-    """Where each token is in the text. A special token, such as [CLS], has the empty span (0, 0)."""
+def _token_offsets(encoded: Any, shift: int) -> list[Offsets]:
+    """Where each token is in the text, given that the tokenizer saw it from `shift` on."""
     marked = zip(encoded["offset_mapping"], encoded["special_tokens_mask"], strict=True)
-    return [(0, 0) if is_special else (start, stop) for (start, stop), is_special in marked]
+    return [_NOWHERE if is_special else (shift + start, shift + stop) for (start, stop), is_special in marked]
 
 
 def _mask_token_id(tokenizer: Any, mask_token: str | None) -> int | None:

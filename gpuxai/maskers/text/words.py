@@ -1,20 +1,25 @@
 """Cutting a text into features."""
 
 import itertools
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 import regex
 
 from gpuxai.core.explanation import Span
+from gpuxai.core.features import MAX_FEATURES
 
 Offsets = tuple[int, int]  # the start and stop of a part of a text, in characters
 SpanFinder = Callable[[str], Iterable[Offsets]]
 Splitter = str | SpanFinder  # one of SPLITTERS, or the user's function
 SPLITTERS = ("words", "tokens", "sentences", "bag")
+# The words or tokens that the model may read. Few features can hold many, in a bag of words or in sentences.
+MAX_PIECES = 200_000
 
 _WORD_BOUNDARY = regex.compile(r"\b", regex.WORD | regex.V1)  # Unicode's default word boundaries
+# To find the boundary between two flags, the search above counts all those before it. So a long run is cut first.
+_MANY_FLAGS = regex.compile(r"(?:\p{RI}[\p{WB=Extend}\p{WB=Format}\p{WB=ZWJ}]*+){64}(?=\p{RI})")
 _BLANK = regex.compile(r"[\s\ufeff\u200b]*")  # spaces, byte-order marks and zero-width spaces
 _SENTENCE = regex.compile(
     # A sentence runs from a character that is not a space to the first of these:
@@ -23,8 +28,8 @@ _SENTENCE = regex.compile(
     r"\p{SB=STerm}[\p{SB=STerm}\p{SB=ATerm}\p{Pe}\p{Pf}\"']*"
     # a full stop before a space, unless the next word starts in lower case, as after an abbreviation;
     r"|\p{SB=ATerm}[\p{Pe}\p{Pf}\"']*(?=\s++\P{Ll})"
-    # the end of the text, or a blank line.
-    r"|(?=\s*+\Z|[^\S\n]*\n[^\S\n]*\n))",
+    # the end of the text, or a blank line. Looking only from the start of a run of spaces keeps the time linear.
+    r"|(?<=\S)(?=\s*+\Z|[^\S\n]*\n[^\S\n]*\n))",
     regex.DOTALL,
 )
 
@@ -62,38 +67,67 @@ def joins_a_word(piece: str) -> bool:
     return len(_WORD_BOUNDARY.findall("a" + piece[:1])) == 2
 
 
-def find_spans(text: str, splitter: Splitter) -> list[Offsets]:
-    """Where the text's words, its sentences or a function's pieces are. For tokens, see `token_spans`."""
+def find_spans(text: str, splitter: Splitter) -> Iterator[Offsets]:
+    """Where the text's words, its sentences or a function's pieces are. For tokens, see `token_spans`.
+
+    They are found as they are asked for, so that a caller who stops early pays nothing for the rest of the text.
+    """
     if callable(splitter):
-        return _checked_spans(text, splitter)
-    if splitter == "sentences":
-        return [match.span() for match in _SENTENCE.finditer(text)]
-    boundaries = [match.start() for match in _WORD_BOUNDARY.finditer(text)]
-    return [span for span in itertools.pairwise(boundaries) if not _BLANK.fullmatch(text, *span)]
-
-
-def _checked_spans(text: str, finder: SpanFinder) -> list[Offsets]:
-    spans = [(int(start), int(stop)) for start, stop in finder(text)]
-    edges = [0, *itertools.chain.from_iterable(spans), len(text)]
-    if edges != sorted(edges) or any(start == stop for start, stop in spans):
-        raise ValueError("features= must return (start, stop) offsets into the text, in order and not overlapping.")
-    return spans
-
-
-def as_features(text: str, spans: Sequence[Offsets], splitter: Splitter) -> Split:
-    """Make a feature of each span, or in a bag of words, of each distinct piece of text."""
-    if not spans:
-        raise ValueError("The text is empty, or holds nothing that the model reads. Give it at least one word.")
-    pieces = [text[start:stop] for start, stop in spans]
-    if splitter == "bag" or isinstance(splitter, Bag):
-        names = tuple(dict.fromkeys(pieces))
-        feature_of = {name: feature for feature, name in enumerate(names)}
-        features = [feature_of[piece] for piece in pieces]
+        spans = _checked_spans(text, splitter)
+    elif splitter == "sentences":
+        spans = (match.span() for match in _SENTENCE.finditer(text))
     else:
-        names = tuple(pieces)
-        features = list(range(len(pieces)))
-    numbered = (Span(*span, feature) for span, feature in zip(spans, features, strict=True))
-    return Split(tuple(numbered), names)
+        spans = _words(text)
+    yield from itertools.islice(spans, MAX_PIECES)
+    if next(spans, None) is not None:
+        raise too_long("words")
+
+
+def too_long(pieces: str) -> ValueError:
+    return ValueError(
+        f"The model would read too many {pieces} of this text: the limit is {MAX_PIECES:,}, in up to "
+        f"{MAX_FEATURES:,} features. Set max_length to what the model reads, or split the text."
+    )
+
+
+def _words(text: str) -> Iterator[Offsets]:
+    cuts = itertools.chain([0], (match.end() for match in _MANY_FLAGS.finditer(text)), [len(text)])
+    for start, stop in itertools.pairwise(cuts):
+        boundaries = (start + match.start() for match in _WORD_BOUNDARY.finditer(text[start:stop]))
+        for span in itertools.pairwise(boundaries):
+            if not _BLANK.fullmatch(text, *span):
+                yield span
+
+
+def _checked_spans(text: str, finder: SpanFinder) -> Iterator[Offsets]:
+    previous_stop = 0
+    for start, stop in finder(text):
+        if not previous_stop <= int(start) < int(stop) <= len(text):
+            raise ValueError("features= must return (start, stop) offsets into the text, in order and not overlapping.")
+        previous_stop = int(stop)
+        yield int(start), int(stop)
+
+
+def as_features(text: str, spans: Iterable[Offsets], splitter: Splitter) -> Split:
+    """Make a feature of each span, or in a bag of words, of each distinct piece of text."""
+    is_bag = splitter == "bag" or isinstance(splitter, Bag)
+    numbered = []
+    names: list[str] = []
+    feature_of: dict[str, int] = {}
+    for start, stop in spans:
+        piece = text[start:stop]
+        if not (is_bag and piece in feature_of):
+            feature_of[piece] = len(names)
+            names.append(piece)
+        numbered.append(Span(start, stop, feature_of[piece]))
+        if len(names) > MAX_FEATURES:
+            raise ValueError(
+                f"The text has too many features: the limit is {MAX_FEATURES:,}. Use larger ones, such as "
+                "features='sentences'; set max_length to what the model reads; or split the text."
+            )
+    if not names:
+        raise ValueError("The text is empty, or holds nothing that the model reads. Give it at least one word.")
+    return Split(tuple(numbered), tuple(names))
 
 
 def token_spans(text: str, tokens: Sequence[Offsets]) -> list[Offsets]:
