@@ -1,7 +1,7 @@
 """What a method returns for one input."""
 
 from dataclasses import dataclass
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from torch import Tensor
 
@@ -35,3 +35,4 @@ class Attribution:
     trees: tuple[LocalTree, ...] | None = None  # one per target
     interactions: tuple[tuple[Interaction, ...], ...] | None = None  # the same
     units: Units | None = None
+    options: dict[str, Any] | None = None  # the method's, if it settled some for this input, as Grad-CAM its layer

@@ -78,7 +78,7 @@ def _for_all_features(columns: Tensor, description: Description) -> Tensor:
 def _record(probe: Probe, attribution: Attribution, request: Request, description: Description) -> Record:
     record = Record(
         method=request.method.name,
-        options=request.method.recorded_options(),
+        options=attribution.options or request.method.recorded_options(),
         estimator=attribution.estimator,
         fallback=attribution.fallback,
         seed=request.seed,

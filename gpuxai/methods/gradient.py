@@ -1,11 +1,13 @@
 """What the methods that read a model's gradients have in common."""
 
-import functools
+import sys
 import warnings
 from abc import abstractmethod
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any, Self
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from gpuxai.core.attribution import Attribution
 from gpuxai.core.evaluator import Evaluator, GradientContext
@@ -19,6 +21,10 @@ class GradientMethod(BatchedMethod):
     def pixel_values(self, context: GradientContext, budget: int) -> Tensor:
         """The value of each pixel for each target, `[T, H, W]`."""
 
+    def settled(self, context: GradientContext) -> Self:
+        """This method, with a value for each option that was left to the model. The record holds those."""
+        return self
+
     def requirements(self) -> Needs:
         return Needs(reads="gradients")
 
@@ -31,8 +37,15 @@ class GradientMethod(BatchedMethod):
         if segments is None:
             raise ValueError(f"The method {self.name!r} works on the pixels of an image. Use 'shap' or 'lime' here.")
 
-        pixel_values = evaluator.with_gradients(index, functools.partial(self.pixel_values, budget=budget))
-        pixel_values = pixel_values.to("cpu", torch.float64)
+        method = self
+
+        def work(context: GradientContext) -> Tensor:
+            nonlocal method
+            with _eager():
+                method = self.settled(context)
+                return method.pixel_values(context, budget)
+
+        pixel_values = evaluator.with_gradients(index, work).to("cpu", torch.float64)
         if not pixel_values.isfinite().all():
             raise ValueError(
                 "The model's gradients hold NaN or infinity. Use a method that only hides, such as 'shap'."
@@ -51,4 +64,19 @@ class GradientMethod(BatchedMethod):
             estimator="gradients",
             stop="budget",
             pixel_values=pixel_values,
+            options=method.recorded_options(),
         )
+
+
+def uncompiled(module: nn.Module) -> nn.Module:
+    """The module that `torch.compile` wrapped, or else the module itself."""
+    inner: nn.Module = getattr(module, "_orig_mod", module)
+    return inner
+
+
+def _eager() -> AbstractContextManager[Any]:
+    """Run compiled code as it was written, since a compiled graph calls no hooks and shows no layers."""
+    if "torch._dynamo" not in sys.modules:  # then nothing is compiled, and importing it takes seconds
+        return nullcontext()
+    stance: AbstractContextManager[Any] = torch.compiler.set_stance("force_eager")
+    return stance

@@ -12,7 +12,7 @@ from torch import Tensor, fx, nn
 from gpuxai.core.evaluator import GradientContext
 from gpuxai.core.features import Features
 from gpuxai.core.method import Budgets, Needs
-from gpuxai.methods.gradient import GradientMethod
+from gpuxai.methods.gradient import GradientMethod, uncompiled
 
 _LAYERS_WITH_RULES = (nn.Conv2d, nn.Linear, nn.BatchNorm2d, nn.MaxPool2d, nn.AvgPool2d, nn.AdaptiveAvgPool2d)
 _ADDITIONS = (operator.add, operator.iadd, torch.add)
@@ -41,12 +41,16 @@ class Lrp(GradientMethod):
 
         if context.module is None or not context.scores_are_the_modules:
             raise _refusal("it must be an nn.Module whose own scores are explained, with no output= function")
-        network = _rewrite_for_captum(context.module)
+        network = _rewrite_for_captum(uncompiled(context.module))
         _check_same_scores(network, context)
         relevances = []
         for target in context.targets:
             image = context.image.clone().requires_grad_()
-            relevances.append(LRP(network).attribute(image, target))
+            if context.adds_first_class:  # the module scores only the second class, and the first is its opposite
+                sign = 1 if target == 1 else -1
+                relevances.append(sign * LRP(network).attribute(image, 0))
+            else:
+                relevances.append(LRP(network).attribute(image, target))
         return context.per_pixel(torch.cat(relevances))
 
 
@@ -122,6 +126,8 @@ def _check_same_scores(network: nn.Module, context: GradientContext) -> None:
     """Tracing misses hooks on the model, and results that are changed in place."""
     with torch.no_grad():
         expected = context.scores(context.image)
+        if context.adds_first_class:
+            expected = expected[:, 1:]
         traced = network(context.image.clone())
     absolute_tolerance = _TOLERANCE_OF_GREATEST * float(expected.abs().max())
     if not isinstance(traced, Tensor) or not torch.allclose(traced, expected, _RELATIVE_TOLERANCE, absolute_tolerance):

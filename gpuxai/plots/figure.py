@@ -10,7 +10,7 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.cm import ScalarMappable
 from matplotlib.collections import LineCollection
-from matplotlib.colors import Normalize
+from matplotlib.colors import ListedColormap, Normalize
 from matplotlib.container import BarContainer
 from matplotlib.figure import Figure, FigureBase, SubFigure
 from numpy.typing import NDArray
@@ -25,6 +25,7 @@ _MOST_BARS = 100
 _NOTEBOOK_BARS = 8
 _PICTURE_SIDE = 900  # pixels, at most
 _MOST_OUTLINED = 300  # with more regions, their borders would hide the picture
+_LONGEST_UNITS = 24  # characters that fit on one line under the bars, with the note on the interval
 _CAUTION_COLOUR = "#a3202d"
 
 
@@ -62,7 +63,7 @@ def _draw_panel(panel: SubFigure, explanation: Explanation, row: int, k: int) ->
     labels = [text.feature_label(explanation, entry.feature) for entry in top]
     values = [entry.value for entry in top]
     margins = [text.margin_of(entry) for entry in top]
-    draw_bars(bar_axes, labels, values, margins, f"effect on {text.value_units(explanation)}")
+    draw_bars(bar_axes, labels, values, margins, text.value_label(explanation))
 
 
 def caption(panel: FigureBase, explanation: Explanation, row: int) -> None:
@@ -100,9 +101,20 @@ def _draw_pictures(plain: Axes, painted: Axes, explanation: Explanation, row: in
     for axes in (plain, painted):
         axes.set_axis_off()
 
-    scale = ScalarMappable(Normalize(-shown.limit, shown.limit), COLOURS)
+    _draw_colour_bar(painted, explanation, shown.limit)
+
+
+def _draw_colour_bar(painted: Axes, explanation: Explanation, limit: float) -> None:
+    scale = ScalarMappable(Normalize(-limit, limit), COLOURS)
+    label = "← against      for →"
+    if text.is_unsigned(explanation):
+        upper_half = ListedColormap(COLOURS(np.linspace(0.5, 1, COLOURS.N // 2)))
+        scale = ScalarMappable(Normalize(0, limit), upper_half)
+        label = "for →"
+    if explanation.pixel_values is not None:  # and so on another scale than the bars, which sum over regions
+        label += "\nper pixel"
     colour_bar = painted.figure.colorbar(scale, ax=painted, shrink=0.9, aspect=25)
-    colour_bar.set_label("← against      for →")
+    colour_bar.set_label(label)
     colour_bar.ax.spines[:].set_visible(False)
 
 
@@ -148,7 +160,7 @@ def draw_bars(
     error_bars = None
     if any(margins):
         error_bars = margins
-        units += ", with 95% interval"
+        units += ", with 95% interval" if len(units) < _LONGEST_UNITS else ",\nwith 95% interval"
     bars = axes.barh(
         range(len(labels)),
         values,

@@ -9,6 +9,14 @@ from gpuxai.core.game_function import CUSTOM_ESTIMATOR
 POOR_FIDELITY = 0.5
 UNITS = {"raw": "output", "sigmoid": "probability", "log_odds": "log-odds"}
 _METHODS = {"shap": "SHAP", "lime": "LIME", "rise": "RISE", "gradcam": "Grad-CAM", "lrp": "LRP", "tree": "TreeSHAP"}
+# For the methods whose values are not a change of the output that the feature brings about.
+_VALUE_LABELS = {
+    "gradcam": "Grad-CAM activation in the region\n(arbitrary units)",
+    "lrp": "relevance to {units}",
+    "occlusion": "mean fall in {units} when hidden",
+    "rise": "{units} above its mean when kept",
+    "anchors": "gain in {units}",
+}
 _STOPS = {"enumerated": "exact", "tolerance": "tolerance met", "budget": "budget spent"}
 _JOINERS = "\u200c\u200d"  # of zero width, so not "printable", but part of emoji and of several scripts
 _MOST_TARGETS = 6  # in a figure or a notebook
@@ -53,6 +61,19 @@ def value_units(explanation: Explanation) -> str:
     if explanation.rule is not None:
         return "precision"
     return units(explanation)
+
+
+def value_label(explanation: Explanation) -> str:
+    """What the features' values measure, for an axis."""
+    label = _VALUE_LABELS.get(explanation.record.method, "effect on {units}")
+    if explanation.record.estimator == CUSTOM_ESTIMATOR:
+        label = "attribution of {units}"  # only its author knows the scale of a user's method
+    return label.format(units=value_units(explanation))
+
+
+def is_unsigned(explanation: Explanation) -> bool:
+    """Whether the method cuts off all that speaks against the target, so that no value is negative."""
+    return explanation.record.method == "gradcam"
 
 
 def method_name(explanation: Explanation) -> str:
@@ -210,7 +231,14 @@ def provenance(explanation: Explanation) -> str:
     reason = _why_it_stopped(explanation)
     if reason:
         work += f" ({reason})"
-    return joined(", ", [method_name(explanation), work, unread(explanation)])
+    return joined(", ", [method_name(explanation) + _layer(explanation), work, unread(explanation)])
+
+
+def _layer(explanation: Explanation) -> str:
+    layer = explanation.record.options.get("layer")
+    if explanation.record.method != "gradcam" or not layer:
+        return ""
+    return f" at {printable(layer, _LABEL_WIDTH)}"
 
 
 def _why_it_stopped(explanation: Explanation) -> str:

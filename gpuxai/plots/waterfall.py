@@ -25,6 +25,8 @@ class _Step(NamedTuple):
 def waterfall(explanation: Explanation, row: int, k: int, destination: Destination) -> Figure:
     if explanation.rule is not None:
         raise ValueError("A rule has no steps that lead to the prediction. Use plot() for it.")
+    if explanation.record.method == "gradcam":
+        raise ValueError("Grad-CAM's values have units of their own, and do not lead to the prediction. Use plot().")
     base = float(explanation.base[row])
     prediction = float(explanation.prediction[row])
     steps = _feature_steps(explanation, row, check_bar_count(k))
