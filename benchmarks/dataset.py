@@ -51,7 +51,9 @@ def write_photos(folder: Path, count: int, side: int, source: Path | None = None
 
 
 def _explainer(network: torch.nn.Module, side: int) -> gpuxai.ImageExplainer:
-    return gpuxai.ImageExplainer(network, functools.partial(subjects.preprocess, side=side), output="softmax")
+    return gpuxai.ImageExplainer(
+        network, functools.partial(subjects.preprocess, side=side), fill="mean", output="softmax"
+    )
 
 
 def small_explainer(device: torch.device = CPU) -> gpuxai.ImageExplainer:
@@ -99,7 +101,7 @@ def frozen(setting: Setting) -> Iterator[Table]:
     peer = min(seconds(functools.partial(peer_run, one, network, image, size), device) for one in PEERS.values())
     for compile in (False, True):
         explainer = gpuxai.ImageExplainer(
-            network, preprocess, n_segments=size.n_segments, output="softmax", compile=compile
+            network, preprocess, n_segments=size.n_segments, fill="mean", output="softmax", compile=compile
         )
         marks = [time.perf_counter()]
         explain_group = explainer.explain_group
@@ -131,7 +133,7 @@ def throughput(setting: Setting) -> Iterator[Table]:
     device = setting.device
     size, ours, theirs = (Size(32, 64, 9, 1), 2, 1) if setting.small else (Size(32, 1000, 50, 5), 200, 10)
     network = small_explainer(device).model
-    explainer = gpuxai.ImageExplainer(network, n_segments=size.n_segments, output="softmax")
+    explainer = gpuxai.ImageExplainer(network, n_segments=size.n_segments, fill="mean", output="softmax")
     images = [subjects.preprocess(picture, 32) for picture in itertools.islice(crops(32), ours)]
     precision = explainer.explain(images[0], PLAIN, budget=size.budget).record.precision
     batch = ready_batch(images[0].to(device), precision, True)

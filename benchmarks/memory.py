@@ -33,7 +33,7 @@ def peak_megabytes(device: torch.device) -> float:
 
 def _peaks(device: torch.device, side: int, estimator: str, budgets: tuple[int, ...]) -> list[tuple[float, float]]:
     torch.manual_seed(0)
-    explainer = gpuxai.ImageExplainer(subjects.small_cnn().to(device), output="softmax")
+    explainer = gpuxai.ImageExplainer(subjects.small_cnn().to(device), fill="mean", output="softmax")
     image, peaks = subjects.preprocess(subjects.photo("chelsea.png"), side), []
     for budget in budgets:
         work = functools.partial(explainer.explain, image, gpuxai.Shap(estimator=estimator), budget=budget)

@@ -61,7 +61,7 @@ def shap_partition(network: nn.Module, image: Tensor, target: int, budget: int) 
 def partition(setting: Setting) -> Iterator[Table]:
     """Our probes count as calls, so the peer gets as many more."""
     network, device = _network("resnet18", "test_resnet", setting), setting.device
-    explainer, images = gpuxai.ImageExplainer(network, output="softmax"), _images(setting, 20)
+    explainer, images = gpuxai.ImageExplainer(network, fill="mean", output="softmax"), _images(setting, 20)
     shap_partition(network, images[0], 0, 10)  # compiles with numba
     figures: dict[str, list[tuple[float, ...]]] = {"gpuxai": [], "shap Partition": [], "random order": []}
     for image in images:
@@ -83,7 +83,7 @@ def partition(setting: Setting) -> Iterator[Table]:
 
 def occlusion(setting: Setting) -> Iterator[Table]:
     network, (image,) = _network("resnet18", "test_resnet", setting), _images(setting, 1)
-    explainer, stride = gpuxai.ImageExplainer(network, output="softmax"), image.shape[1] // 14
+    explainer, stride = gpuxai.ImageExplainer(network, fill="mean", output="softmax"), image.shape[1] // 14
     target = explainer.explain(image, "occlusion").targets[0]
     peer = functools.partial(
         captum.attr.Occlusion(lambda batch: network(batch).softmax(1)).attribute,
@@ -122,7 +122,7 @@ def _share_in_model(
 
 def forward_share(setting: Setting) -> Iterator[Table]:
     network, (image,) = _network("resnet50", "test_resnet", setting), _images(setting, 1)
-    explainer = gpuxai.ImageExplainer(network, output="softmax")
+    explainer = gpuxai.ImageExplainer(network, fill="mean", output="softmax")
     rows, budget = [], None if setting.device.type == "cuda" else 200
     explainer.explain(image, "partition", budget=8)
     for method in ("shap", "lime", "banzhaf", "partition", "occlusion", "rise"):
@@ -133,7 +133,7 @@ def forward_share(setting: Setting) -> Iterator[Table]:
 
 
 def anchors(setting: Setting) -> Iterator[Table]:
-    explainer = gpuxai.ImageExplainer(_network("resnet18", "test_resnet", setting), output="softmax")
+    explainer = gpuxai.ImageExplainer(_network("resnet18", "test_resnet", setting), fill="mean", output="softmax")
     rows = []
     for name in ("chelsea.png", "coffee.png"):
         image = subjects.preprocess(subjects.photo(name), 32 if setting.small else 224)

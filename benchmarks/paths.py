@@ -55,7 +55,7 @@ def tiny_cnn(side: int = 224) -> nn.Module:
 def _image_row(case: str, device: torch.device, side: int, n_features: int, n_targets: int, budget: int) -> Any:
     net, image = tiny_cnn(side).to(device), subjects.preprocess(subjects.photo("chelsea.png"), side).to(device)
     segments = segment(image.cpu().sigmoid(), "grid", n_features).segments
-    explainer, size = gpuxai.ImageExplainer(net, output="softmax"), default_batch_size(image.shape, device)
+    explainer, size = gpuxai.ImageExplainer(net, fill="mean", output="softmax"), default_batch_size(image.shape, device)
     explain = functools.partial(
         explainer.explain, image, target=list(range(n_targets)), budget=budget, segments=segments
     )

@@ -68,7 +68,7 @@ def _compare(name: str, network: nn.Module, size: Size, setting: Setting, extras
     device = setting.device
     network = network.eval().to(device)
     image = subjects.preprocess(subjects.photo("chelsea.png"), size.side).to(device)
-    build = functools.partial(gpuxai.ImageExplainer, network, n_segments=size.n_segments, output="softmax")
+    build = functools.partial(gpuxai.ImageExplainer, network, n_segments=size.n_segments, fill="mean", output="softmax")
     explainer, results = build(), []
     first = seconds(lambda: results.append(explainer.explain(image, PLAIN, budget=size.budget)), device)
     precision = results[0].record.precision

@@ -18,7 +18,7 @@ _MOST_BYTES, _MOST_SECONDS = 3 << 30, 120
 
 
 def _image(side: int = 224, n_segments: int = 50, budget: int = 1000, items: int = 1) -> None:
-    explainer = gpuxai.ImageExplainer(tiny_cnn(side), n_segments=n_segments, output="softmax")
+    explainer = gpuxai.ImageExplainer(tiny_cnn(side), n_segments=n_segments, fill="mean", output="softmax")
     image = subjects.preprocess(subjects.photo("chelsea.png"), side)
     for _ in explainer.explain_many([image] * items, budget=budget, workers=0):
         pass

@@ -68,9 +68,6 @@ def study(seed=0, steps=300, budget=1000):
     torch.manual_seed(seed)
     wolf, mixed = torch.arange(512) % 2 == 1, torch.arange(512) % 4 >= 2
     (husky_on_snow,), (head,) = pictures(torch.tensor([False]), torch.tensor([True]))
-    # Hidden regions show other pictures, of both animals on both grounds. The default fill, this picture's mean
-    # colour, is nearly white, and so would not hide snow.
-    others = list(pictures(wolf[:4], mixed[:4])[0])
 
     def accuracy(model, snow):
         return (model(pictures(wolf, snow)[0]).argmax(1) == wolf).float().mean().item()
@@ -79,7 +76,7 @@ def study(seed=0, steps=300, budget=1000):
     for name, snow in {"Only wolves on snow": wolf, "Both animals on both grounds": mixed}.items():
         images, _ = pictures(wolf, snow)
         model = train(images, wolf, steps)
-        explainer = gpuxai.ImageExplainer(model, n_segments=30, fill=others, output="probability", class_names=CLASSES)
+        explainer = gpuxai.ImageExplainer(model, n_segments=30, output="probability", class_names=CLASSES)
         explanation = explainer.explain(husky_on_snow, budget=budget)
         areas = explanation.segments.flatten().bincount()[explanation.segments]
         weight = explanation.heatmap().abs() / areas  # each region's value, spread over its pixels

@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from gpuxai.core.checks import whole_number
+from gpuxai.core.region import RegionScorer
 
 
 def _part(result: Any, names: Sequence[str], scorer: str) -> Tensor:
@@ -59,11 +60,12 @@ class Box:
         return (probabilities[:, :, self.label] * overlap).amax(1)
 
 
-class Region:
+class Region(RegionScorer):
     """A segmentation model's mean probability of one class over a region. One channel is read as a sigmoid.
 
     Args:
-        mask: `[H, W]`, true in the region, at any resolution of the model's input.
+        mask: `[H, W]`, true in the region, over the model's input at any resolution. A mask over the photo is
+            refused unless `preprocess` only resizes that.
         label: the class index.
     """
 

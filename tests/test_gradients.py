@@ -23,7 +23,7 @@ def gradient(model, batch, target):
 
 def test_integrated_gradients_is_the_path_integral_and_sums_to_the_difference(image):
     model = oracles.conv_net().eval()
-    explainer = ImageExplainer(model, n_segments=6, output="softmax", batch_size=64)
+    explainer = ImageExplainer(model, n_segments=6, fill="mean", output="softmax", batch_size=64)
     result = explainer.explain(image, "integrated_gradients", target=[2, 0], budget=400)
     fill = image.mean((1, 2), keepdim=True)
     path = fill + (torch.arange(2000)[:, None, None, None] + 0.5) / 2000 * (image - fill)

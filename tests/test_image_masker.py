@@ -50,14 +50,17 @@ def test_dropping_tokens_needs_a_model(image):
         Image(fill="drop")(image)
 
 
+@pytest.mark.filterwarnings("ignore:No mask changed")
 def test_one_masker_serves_models_of_one_and_three_channels():
     picture = Picture.new("RGB", (16, 16), "red")
     factory = Image(transforms.ToTensor(), fill=[picture, picture], **GRID)
     grey = Explainer(nn.Conv2d(1, 2, 16), factory)
     colour = Explainer(nn.Conv2d(3, 2, 16), grey.masker)
-    everything = torch.ones(1, 4, dtype=torch.bool)
-    channels = [each(picture).render(everything).shape[1] for each in (factory, grey.masker, colour.masker)]
-    assert channels == [3, 1, 3]
+    assert factory(picture).render(torch.ones(1, 4, dtype=torch.bool)).shape[1] == 3
+    for explainer, shown in ((grey, picture.convert("L")), (colour, picture)):
+        expected = explainer.model(transforms.ToTensor()(shown)).max()
+        result = explainer.explain(picture)
+        assert_close(result.prediction[0], expected)
 
 
 def test_a_masker_pickles_without_its_caches(image):

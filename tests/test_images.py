@@ -281,7 +281,7 @@ def test_a_callable_gets_float32_if_it_rejects_float64(image):
 @pytest.mark.parametrize("method", ["shap", "partition"])
 def test_a_flat_image_gets_zeros_and_a_warning_not_rounding_noise(method):
     explainer = ImageExplainer(
-        timm.create_model("resnet10t"), TRANSFORM, output="softmax", n_segments=12, batch_size=50
+        timm.create_model("resnet10t"), TRANSFORM, fill="mean", output="softmax", n_segments=12, batch_size=50
     )
     with pytest.warns(UserWarning, match="No mask changed"):
         assert not explainer.explain(Image.new("RGB", (64, 64), "blue"), method, budget=100).values.any()

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from gpuxai.audit.faithfulness import Curves, curves
 from gpuxai.audit.heatmaps import agreement, explanation_per_pixel
-from gpuxai.audit.images import image_factory
+from gpuxai.audit.images import image_factory, settled_masker, with_fill_of
 from gpuxai.core.checks import as_json
 from gpuxai.core.explanation import Explanation
 from gpuxai.core.method import Method
@@ -108,7 +108,6 @@ def compare(
         methods = [name for name in DEFAULT_METHODS if factory.objection(resolve(name)) is None]
     by_label = _by_label(methods)
     images = _listed(factory, images)
-    judge = _Judge(explainer, factory, target, budget, seed, preprocessed)
     # Gradient methods go first: they are quick, and it is they that may refuse a model.
     running_order = sorted(by_label, key=lambda label: by_label[label].requirements().reads != "gradients")
 
@@ -116,6 +115,9 @@ def compare(
     to_plot = []
     with progress_bar(progress, len(images) * len(by_label), "explanation") as advance:
         for index, image in enumerate(images):
+            # Areas can be compared only under one fill, and `fill="auto"` might choose another for each method.
+            masker = settled_masker(explainer, factory(image, preprocessed=preprocessed), target)
+            judge = _Judge(with_fill_of(explainer, masker), factory, target, budget, seed, preprocessed)
             explanations = {}
             for label in running_order:
                 trial = judge.trial(image, by_label[label], warm_up=index == 0, with_chance=label == running_order[0])
@@ -146,7 +148,7 @@ class _Trial(NamedTuple):
 
 @dataclass(frozen=True)
 class _Judge:
-    """The options that all trials of a comparison share."""
+    """The options that all trials on one image share."""
 
     explainer: Explainer
     factory: Image

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from gpuxai.audit.heatmaps import per_pixel
-from gpuxai.audit.images import image_factory
+from gpuxai.audit.images import image_factory, settled_masker
 from gpuxai.core.checks import whole_number
 from gpuxai.core.explanation import Explanation
 from gpuxai.core.features import MAX_FEATURES
@@ -79,7 +79,7 @@ def curves(
     seed: int = 0,
     preprocessed: bool = False,
 ) -> Curves:
-    """Judge a heatmap with the explainer's model, fill and output.
+    """Judge a heatmap with the explainer's model, fill and output. Under `fill="auto"`, an explanation keeps its fill.
 
     Args:
         explainer: an `ImageExplainer`, or any `Explainer` whose masker is a `gpuxai.maskers.Image`.
@@ -92,7 +92,8 @@ def curves(
     """
     factory = image_factory(explainer, "curves")
     target = _single_target(heatmap, target)
-    masker = factory(image, preprocessed=preprocessed)
+    explanation = heatmap if isinstance(heatmap, Explanation) else None
+    masker = settled_masker(explainer, factory(image, preprocessed=preprocessed), target, explanation)
     steps = min(whole_number("steps", steps, 1, MAX_FEATURES), masker.segments.numel())
     generator = torch.Generator().manual_seed(whole_number("seed", seed, 0))
 

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from gpuxai.core.explanation import Explanation
 from gpuxai.io.arrays import as_tensor
-from gpuxai.maskers.image.resizing import resize
+from gpuxai.maskers.image.resizing import is_scaled, resize
 
 
 def per_pixel(heatmap: Any, planes: Tensor, target: int | None = None) -> Tensor:
@@ -81,5 +81,4 @@ def _is_scaled_down(shape: Sequence[int], full_shape: Sequence[int]) -> bool:
     """Whether `shape` is `full_shape`, or smaller with the same proportions to within a pixel."""
     if len(shape) != len(full_shape) or 0 in shape:
         return False
-    scale = max(shape) / max(full_shape)
-    return scale <= 1 and all(abs(length - scale * full) < 1 for length, full in zip(shape, full_shape, strict=True))
+    return max(shape) <= max(full_shape) and is_scaled(shape, full_shape)

@@ -14,7 +14,7 @@ from gpuxai.audit.perturbations import EncodedRows, Perturbation, kmeans_centres
 from gpuxai.core.checks import one_line, whole_number
 from gpuxai.core.model import Output
 from gpuxai.explainers.table import TabularExplainer
-from gpuxai.io.arrays import as_array, is_frame, records
+from gpuxai.io.arrays import as_array, collected, column_names, is_frame, records
 from gpuxai.maskers.table.background import Background
 from gpuxai.maskers.table.columns import Schema
 
@@ -31,6 +31,7 @@ def scaffolding(
     feature_names: Sequence[str] | None = None,
     categorical: Iterable[Any] = (),
     output: Output = "raw",
+    scores: str | None = None,
     device: str | torch.device | None = None,
     batch_size: int | None = None,
     seed: int = 0,
@@ -45,9 +46,10 @@ def scaffolding(
         rows: at least 100 real rows, as a DataFrame, array or tensor. Of more than 2,000, a sample is used.
         background: the rows that the model's SHAP explanations use, if known. They are tried beside the usual kinds.
         categorical: columns whose numbers are codes, which are never given values in between.
-        feature_names, output, device, batch_size: as for `TabularExplainer`.
+        feature_names, output, scores, device, batch_size: as for `TabularExplainer`.
     """
     rng = np.random.default_rng(whole_number("seed", seed, 0))
+    rows = collected(rows)
     _check_size(rows)
     explainer = TabularExplainer(
         model,
@@ -55,6 +57,7 @@ def scaffolding(
         feature_names=feature_names,
         categorical=categorical,
         output=output,
+        scores=scores,
         device=device,
         batch_size=batch_size,
     )
@@ -117,7 +120,7 @@ class _AuditedModel:
 
 
 def _check_size(rows: Any) -> None:
-    shape = list(rows.shape if is_frame(rows) else as_array(rows).shape)
+    shape = [len(rows), len(column_names(rows))] if is_frame(rows) else list(as_array(rows).shape)
     if len(shape) != 2 or shape[0] < LEAST_ROWS:
         raise ValueError(
             f"An audit needs a table of at least {LEAST_ROWS} real rows to tell a rule from chance, and this has "

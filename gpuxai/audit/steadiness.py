@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from gpuxai.audit.heatmaps import agreement, per_pixel
-from gpuxai.audit.images import image_factory
+from gpuxai.audit.images import image_factory, settled_masker, with_fill_of
 from gpuxai.core.checks import number_above, whole_number
 from gpuxai.core.method import Method
 from gpuxai.core.targets import Column
@@ -89,11 +89,13 @@ def _heatmap_function(
 ) -> tuple[Tensor, Callable[[Tensor, int], Tensor]]:
     """The model's input, and a function from a tensor like it and a seed to a heatmap `[H, W]`.
 
-    The regions and the target stay those of the first heatmap, so that only the values can differ between two.
+    The regions, fill and target stay those of the first heatmap, so that only the values can differ between two.
     """
     factory = image_factory(explainer, check)
     preprocessed = options.pop("preprocessed", False)
     masker = factory(image, segments=options.get("segments"), preprocessed=preprocessed)
+    masker = settled_masker(explainer, masker, options.get("target"))
+    explainer = with_fill_of(explainer, masker)
     model_input = from_planes(masker.planes, masker.channel_position).to(masker.device)
 
     # A Method's class is callable too, and `resolve` says what is wrong with that.

@@ -1,10 +1,94 @@
-"""Choosing a fill that hides, for a masker that offers several."""
+"""Choosing a fill that hides, for a masker that offers several.
+
+A class's *lead* is how far the model favours it: its output, less what a model with no opinion would give. A fill hides
+well if the wholly hidden input keeps little of that lead.
+"""
+
+import math
+
+import torch
+from torch import Tensor
 
 from gpuxai.core.masker import DeviceMasker
+from gpuxai.core.model import ScoreKind
 from gpuxai.engine.batches import Batcher, Runner
 from gpuxai.engine.probe import Probe
+from gpuxai.engine.readout import Readout
+
+_MOST_KEPT = 0.5  # of a lead; with more, other fills are tried
+_LEAST_LEAD = 0.25  # of the best class's lead; a target with less has too little to lose to judge a fill by
+_LEAST_LOSS = 0.01  # of a probability; a smaller one says nothing of the fill
+_ROUNDING = 1e-4  # of a lead; a fill that gains no more than this is no better
+_SEPARATE_COLUMNS = (ScoreKind.INDEPENDENT_LOGITS, ScoreKind.INDEPENDENT_PROBABILITIES, ScoreKind.AMOUNTS)
 
 
 def better_fill(probe: Probe, batcher: Batcher, runner: Runner) -> tuple[DeviceMasker | None, int]:
     """One of the masker's `other_fills` to use in its place, if any, and the model calls that it took to tell."""
-    return None, 0
+    others = probe.masker.other_fills()
+    if not others:
+        return None, 0
+    whole, hidden = _leads(probe.readout, probe.scores[:2])
+    classes = _favoured_targets(whole, probe.game.targets)
+    if not classes:
+        if _loses_its_probability(probe):
+            return None, 0
+        # An unlikely class stays unlikely. What speaks against it is the evidence for the best, so that must be hidden.
+        classes = [int(whole.argmax())]
+    kept = _kept_share(whole[classes], hidden[classes])
+    if kept <= _MOST_KEPT:
+        return None, 0
+
+    none_kept = probe.masks[1:2]
+    scores = batcher.scores(runner, others, [none_kept] * len(others))
+    best = None
+    for masker, hidden in zip(others, _leads(probe.readout, torch.cat(scores)), strict=True):
+        share = _kept_share(whole[classes], hidden[classes])
+        if share < kept - _ROUNDING:
+            best, kept = masker, share
+    return best, len(others)
+
+
+def _leads(readout: Readout, scores: Tensor) -> Tensor:
+    """Every class's lead `[B, C]`, on the scale of the outputs being explained.
+
+    Classes that compete are measured from their mean, which for probabilities is chance. So a picture that leaves two
+    classes at one half each has kept nothing. A probability that stands alone is measured from one half, and any other
+    lone number, such as a logit or an amount, from zero.
+    """
+    n_columns = scores.shape[1]
+    outputs = readout.for_columns(range(n_columns))(scores.cpu())
+    stands_alone = n_columns == 1 or readout.output == "sigmoid" or readout.kind in _SEPARATE_COLUMNS
+    if not stands_alone:
+        return outputs - outputs.mean(1, keepdim=True)
+    if _gives_probabilities(readout):
+        return outputs - 0.5
+    return outputs
+
+
+def _gives_probabilities(readout: Readout) -> bool:
+    if readout.output == "raw":
+        return readout.kind.is_probability
+    return readout.output != "log_odds"
+
+
+def _favoured_targets(leads: Tensor, targets: tuple[int, ...]) -> list[int]:
+    """The targets that the whole input speaks for, given its leads `[C]`."""
+    least = max(0.0, _LEAST_LEAD * float(leads.max()))
+    is_favoured = (leads > least).tolist()
+    return [target for target in targets if is_favoured[target]]
+
+
+def _loses_its_probability(probe: Probe) -> bool:
+    """Whether the present fill takes most of some target's probability away, small as that is."""
+    if not _gives_probabilities(probe.readout):
+        return False
+    whole, hidden = probe.outputs[:2]
+    return bool(((hidden <= _MOST_KEPT * whole) & (whole - hidden > _LEAST_LOSS)).any())
+
+
+def _kept_share(whole: Tensor, hidden: Tensor) -> float:
+    """The greatest share of its lead that any class keeps. It is infinite where that cannot be told."""
+    shares = hidden / whole
+    if not shares.isfinite().all():
+        return math.inf
+    return float(shares.max())

@@ -31,7 +31,9 @@ class ImageExplainer(Explainer):
         n_segments: about how many regions to make.
         fill: what hides a region: "mean", "segment_mean", "blur", "inpaint", a colour, a tensor like the model's
             input, a list of images to average over, or "drop" to remove a vision transformer's patch tokens.
-        layout: "channels_first" or "channels_last", for arrays whose shape does not tell.
+            "auto" is "mean", or grey, black or white where the mean colour hides too little.
+        layout: "channels_first" or "channels_last", for arrays whose shape does not tell; or for a clip
+            `[Z, C, H, W]`, "channels_second".
         properties: "colour", "sharpness" or both: properties of the whole image, as features beside its regions.
         volume: the inputs are 3-D volumes, `[C, Z, H, W]`.
         output, scores, class_names, device, precision, batch_size, compile: as for `Explainer`.
@@ -46,7 +48,7 @@ class ImageExplainer(Explainer):
         *,
         segments: Segmenter = "slic",
         n_segments: int = 50,
-        fill: Fill = "mean",
+        fill: Fill = "auto",
         output: Output = "raw",
         scores: str | None = None,
         class_names: ClassNames | None = None,

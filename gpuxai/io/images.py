@@ -1,4 +1,4 @@
-"""Image files, read as a viewer shows them."""
+"""Image files, in their own mode and depth, or as a viewer shows them."""
 
 import io
 import os
@@ -9,10 +9,11 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
-from PIL import Image, ImageOps, UnidentifiedImageError
+from PIL import ExifTags, Image, ImageOps, TiffImagePlugin, UnidentifiedImageError
 
 MAX_PIXELS = 500_000_000  # the largest pixel-shift cameras make 400 million
 
+_MIN_IS_WHITE = 0  # a TIFF's photometric interpretation, as from X-ray machines and scanners
 _PILLOW_LIMIT_LOCK = threading.Lock()
 
 
@@ -28,7 +29,12 @@ def check_pixels(width: int, height: int, name: str) -> None:
 
 
 def read_image(path: str | os.PathLike[str]) -> Image.Image:
-    """The file's first picture, as `as_viewed` gives it."""
+    """The file's first picture, as a viewer shows it."""
+    return as_viewed(open_image(path), repr(os.fspath(path)))
+
+
+def open_image(path: str | os.PathLike[str]) -> Image.Image:
+    """The file's first picture, as `upright` gives it."""
     name = repr(os.fspath(path))
     if os.path.isdir(path):
         os.listdir(path)  # if the folder may not even be opened, that error is the more useful one
@@ -38,15 +44,39 @@ def read_image(path: str | os.PathLike[str]) -> Image.Image:
     with open(path, "rb") as file, _without_pillows_limit():
         with _decoding(name):
             image = Image.open(file)
-        return as_viewed(image, name)
+        return upright(image, name)
+
+
+def upright(image: Image.Image, name: str = "The image") -> Image.Image:
+    """A decoded copy in the image's own mode and depth, turned by its EXIF tag, and with zero for black."""
+    check_pixels(*image.size, name)
+    with _decoding(name):
+        turned = ImageOps.exif_transpose(image)  # Pillow is lazy, and decodes the pixels only here
+    # Pillow inverts a min-is-white TIFF of up to eight bits, and leaves a deeper one as it is stored.
+    if is_deep_grey(image) and _is_min_is_white(image):
+        return _inverted(turned)
+    return turned
+
+
+def is_deep_grey(image: Image.Image) -> bool:
+    """Whether it has one band, of 16 or 32 bits."""
+    return image.mode.startswith(("I", "F"))
+
+
+def usual_white(image: Image.Image) -> float:
+    """The value that stands for white in the image's mode."""
+    if image.mode == "F":
+        return 1.0
+    if image.mode == "I" and np.asarray(image).max() <= 255:  # what Image.fromarray makes of ordinary integers
+        return 255.0
+    if is_deep_grey(image):
+        return 65535.0
+    return 255.0
 
 
 def as_viewed(image: Image.Image, name: str = "The image") -> Image.Image:
-    """Upright, in 8-bit RGB, with transparency over white."""
-    check_pixels(*image.size, name)
-    with _decoding(name):
-        image = ImageOps.exif_transpose(image)  # Pillow is lazy, and decodes the pixels only here
-    if image.mode.startswith(("I", "F")):
+    """An upright image in 8-bit RGB, with transparency over white."""
+    if is_deep_grey(image):
         image = _to_eight_bits(image)
     if image.mode == "CMYK" and image.info.get("icc_profile"):
         image = _to_srgb(image, name)
@@ -107,22 +137,29 @@ def _to_srgb(image: Image.Image, name: str) -> Image.Image:
 def _to_eight_bits(image: Image.Image) -> Image.Image:
     """Scale a grey image of 16 or 32 bits. Pillow's own conversion clips it at 255, which turns the picture white."""
     grey = np.nan_to_num(np.asarray(image, np.float32), posinf=0, neginf=0)
-    black, white = _grey_range(image.mode, grey)
+    black, white = _grey_range(grey, usual_white(image))
     scaled = np.rint((grey - black) * (255 / (white - black))).astype(np.uint8)
     if "transparency" in image.info:
         scaled[grey == image.info["transparency"]] = 255
     return Image.fromarray(scaled)
 
 
-def _grey_range(mode: str, grey: NDArray[np.float32]) -> tuple[float, float]:
-    """The values to show as black and white: those usual for the mode, or the image's own if it goes beyond them."""
+def _is_min_is_white(image: Image.Image) -> bool:
+    if not isinstance(image, TiffImagePlugin.TiffImageFile):
+        return False
+    return bool(image.tag_v2.get(ExifTags.Base.PhotometricInterpretation) == _MIN_IS_WHITE)
+
+
+def _inverted(image: Image.Image) -> Image.Image:
+    """A grey image of 16 or 32 bits, with black and white exchanged."""
+    grey = np.asarray(image)
+    black, white = _grey_range(grey, usual_white(image))
+    return Image.fromarray((black + white - grey).astype(grey.dtype))
+
+
+def _grey_range(grey: NDArray[Any], white: float) -> tuple[float, float]:
+    """The values to show as black and white: zero and the usual `white`, or the image's own if it goes beyond them."""
     least, most = float(grey.min()), float(grey.max())
-    if mode == "F":
-        usual_white = 1.0
-    elif mode == "I" and most <= 255:  # what Image.fromarray makes of ordinary integers
-        usual_white = 255.0
-    else:
-        usual_white = 65535.0
-    if least >= 0 and most <= usual_white:
-        return 0.0, usual_white
+    if least >= 0 and most <= white:
+        return 0.0, white
     return min(0.0, least), max(1.0, most)

@@ -4,10 +4,10 @@ import copy
 import hashlib
 import itertools
 from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
 from typing import Any, Self
 
 import numpy as np
-import PIL.Image
 import torch
 from torch import Tensor
 
@@ -16,17 +16,19 @@ from gpuxai.core.features import MAX_FEATURES
 from gpuxai.core.masker import DeviceMasker
 from gpuxai.core.method import Method
 from gpuxai.core.model import ModelAdapter
+from gpuxai.core.region import RegionScorer
 from gpuxai.io.sources import Source
 from gpuxai.maskers.factory import MaskerFactory
-from gpuxai.maskers.image.blended import PROPERTIES, BlendedMasker, make_variants
+from gpuxai.maskers.image.blended import PROPERTIES
 from gpuxai.maskers.image.fills import Fill, Filler, check_fill
+from gpuxai.maskers.image.frame import check_mask_fits
+from gpuxai.maskers.image.kinds import make_masker
 from gpuxai.maskers.image.layout import LAYOUTS, looks_like_one_image
+from gpuxai.maskers.image.modes import AnyMode, reference_picture
 from gpuxai.maskers.image.normalisation import to_rgb
 from gpuxai.maskers.image.paint import ImageMasker
-from gpuxai.maskers.image.preprocess import ModelInput
 from gpuxai.maskers.image.reader import ImageReader
 from gpuxai.maskers.image.segments import Regions, Segmenter, check_segmenter, regions_from_map, segment, square_cells
-from gpuxai.maskers.image.tokens import TokenMasker, snap_to_patches
 
 _DROP_CONFLICT = "fill='drop' works without compile, properties and volume. Leave those out, or use another fill."
 _FINGERPRINT_VALUES = 101  # of the reference input's numbers, a run keeps this many, evenly spaced
@@ -52,6 +54,8 @@ class Image(MaskerFactory):
         n_segments: about how many regions to make.
         fill: what a hidden region becomes.
 
+            - "auto": as "mean", unless the wholly hidden picture keeps over half of the target's lead. Then it is
+              whichever of that, grey, black and white keeps least. The explanation's record names the one used.
             - "mean": the whole image's mean colour; "segment_mean": the region's own.
             - "blur": the image under a Gaussian blur.
             - "inpaint": a smooth continuation of the regions that are kept.
@@ -60,7 +64,8 @@ class Image(MaskerFactory):
             - A number or tuple: with `preprocess`, a colour from 0 to 1 or 0 to 255; without, the input's units.
             - A tensor or array: values in the model's units, for each channel or pixel.
             - A list of images, or `[N, C, H, W]`: each in turn, with the outputs averaged. A mask then costs N calls.
-        layout: "channels_first" or "channels_last", for arrays whose shape does not tell.
+        layout: "channels_first" or "channels_last", for arrays whose shape does not tell; or for a clip
+            `[Z, C, H, W]`, "channels_second".
         properties: "colour", "sharpness" or both: properties of the whole image, as features after its regions.
         volume: the inputs are 3-D volumes, `[C, Z, H, W]`.
     """
@@ -74,7 +79,7 @@ class Image(MaskerFactory):
         *,
         segments: Segmenter = "slic",
         n_segments: int = 50,
-        fill: Fill = "mean",
+        fill: Fill = "auto",
         layout: str | None = None,
         properties: Sequence[str] = (),
         volume: bool = False,
@@ -88,7 +93,9 @@ class Image(MaskerFactory):
         check_segmenter(segments)
         check_fill(fill)
         if layout is not None:
-            one_of("layout", layout, LAYOUTS)
+            one_of("layout", layout, tuple(LAYOUTS))
+        if layout == "channels_second" and not volume:
+            raise ValueError("layout='channels_second' is for a clip [Z, C, H, W]. Pass volume=True with it.")
 
         self._preprocess = preprocess
         self._segmenter = segments
@@ -97,9 +104,10 @@ class Image(MaskerFactory):
         self._layout = layout
         self._properties = _checked_properties(properties)
         self._volume = volume
-        if self._fill_is("drop") and (self._properties or volume):
+        self._scored_size: tuple[int, ...] | None = None  # of the mask of a scorer such as Region
+        self._set_up(in_channels=None, needs_floats=False, patch_size=None)
+        if self._filler.is_named("drop") and (self._properties or volume):
             raise ValueError(_DROP_CONFLICT)
-        self._set_up(grey=False, needs_floats=False, patch_size=None)
 
     def __call__(
         self, image: Any, method: Method | None = None, /, *, segments: Any = None, preprocessed: bool = False
@@ -112,32 +120,59 @@ class Image(MaskerFactory):
             segments: this image's own map of integer ids, at the size of the model's input.
             preprocessed: this tensor or array is already the model's input.
         """
-        if self._fill_is("drop") and self._patch_size is None:
+        if self._filler.is_named("drop") and self._patch_size is None:
             raise ValueError(
                 "fill='drop' needs the size of the model's patches. Give this masker to gpuxai.Explainer with the "
                 "model, and call explainer.masker; or use another fill."
             )
-        model_input = self._reader.read(image, preprocessed)
-        # A copy, as results are made a few inputs at a time, and the caller may reuse its buffer meanwhile.
-        model_input = model_input._replace(planes=model_input.planes.clone(memory_format=torch.contiguous_format))
-        displayed = model_input.normalisation.undo(model_input.planes).clamp_(0, 1)
-        regions, origin = self._regions(displayed, method, segments)
+        forms = self._reader.read(image, preprocessed)
+        likeliest = self._reader.likeliest([form.planes for form in forms])
+        size = forms[likeliest].planes.shape[1:]
+        if self._scored_size is not None and not isinstance(image, AnyMode):
+            check_mask_fits(self._scored_size, tuple(size), self._reader, image, preprocessed)
         input_device = image.device if isinstance(image, Tensor) else torch.device("cpu")
-        return self._masker(
-            model_input, regions, input_device=input_device, picture=to_rgb(displayed), masking=self._masking(origin)
-        )
+        displayed = [form.normalisation.undo(form.planes).clamp_(0, 1) for form in forms]
+
+        regions_by_size: dict[torch.Size, tuple[Regions, str]] = {}  # shared, so that all modes have one budget
+        maskers, errors = [], []
+        for form, shown in zip(forms, displayed, strict=True):
+            form_size = shown.shape[1:]
+            try:
+                if form_size not in regions_by_size:
+                    to_segment = displayed[likeliest] if form_size == size else shown
+                    regions_by_size[form_size] = self._regions(to_segment, method, segments)
+                regions, origin = regions_by_size[form_size]
+                picture = to_rgb(shown, form.normalisation.mode)
+                fields = {"input_device": input_device, "picture": picture, "masking": self._masking(origin)}
+                maskers.append(make_masker(form, regions, self._filler, self._properties, self._patch_size, **fields))
+            except ValueError as error:  # the user's own fill or segments may suit only some of the modes
+                errors.append(error)
+        if not maskers:
+            raise errors[-1]
+        return replace(maskers[0], other_modes=tuple(maskers[1:]))
 
     def bind(self, model: ModelAdapter, *, compiled: bool) -> Self:
         patch_size = None
-        if self._fill_is("drop"):
+        if self._filler.is_named("drop"):
             patch_size = model.patch_size()
             if compiled:  # the number of tokens changes from batch to batch
                 raise ValueError(_DROP_CONFLICT)
         bound: Self = copy.copy(self)
-        bound._set_up(grey=model.in_channels == 1, needs_floats=model.dtype is not None, patch_size=patch_size)
+        bound._set_up(in_channels=model.in_channels, needs_floats=model.dtype is not None, patch_size=patch_size)
+        bound._scored_size = tuple(model.output.mask.shape) if isinstance(model.output, RegionScorer) else None
         # This reads any list of backgrounds now, so that a bad one is reported at once, and workers share them.
         bound._filler.describe()
         return bound
+
+    def with_fill_of(self, masker: ImageMasker) -> Self:
+        """A copy in which `fill="auto"` is settled, as it was for one of this factory's maskers."""
+        if not self._filler.is_named("auto"):
+            return self
+        settled: Self = copy.copy(self)
+        name = masker.masking["fill"]
+        settled._fill = "mean" if name == "mean" else masker.fill_colour
+        settled._filler = Filler(settled._fill, self._reader, name)
+        return settled
 
     def objection(self, method: Method) -> str | None:
         needs = method.requirements()
@@ -146,7 +181,7 @@ class Image(MaskerFactory):
         reads_gradients = needs.reads == "gradients"
         if self._properties and (reads_gradients or needs.grid_cells):
             return f"The method {method.name!r} has no place for properties. Use 'shap', 'lime' or 'partition'."
-        if reads_gradients and self._fill_is("drop"):
+        if reads_gradients and self._filler.is_named("drop"):
             return f"The method {method.name!r} hides nothing, so it cannot drop tokens. Use another method or fill."
         return None
 
@@ -178,38 +213,32 @@ class Image(MaskerFactory):
         if looks_like_one_image(shape):
             raise ValueError(f"Shape {list(shape)} looks like one image. Use explain, or give a batch [N, C, H, W].")
 
-    def reference_input(self) -> PIL.Image.Image:
-        """Coloured waves with a fine grain, so that a change of crop, resampling or channel order shows.
-
-        Saved runs hold numbers that were made from this picture, so it must never change.
-        """
-        y, x = np.mgrid[:256, :320]
-        red = np.sin(x / 9 + y / 31)
-        green = np.sin(y / 5) * np.cos(x / 43)
-        blue = np.sin(np.hypot(x - 90, y - 70) / 13)
-        grain = np.sin(x * y + x**2)[:, :, None]
-        pixels = 127.5 + 90 * np.stack([red, green, blue], 2) + 37 * grain
-        return PIL.Image.fromarray(np.rint(pixels).astype(np.uint8))
+    def reference_input(self) -> AnyMode:
+        return reference_picture()
 
     def fingerprint(self, reference: DeviceMasker) -> dict[str, Any]:
         assert isinstance(reference, ImageMasker)
+        in_each_mode = reference.in_each_mode()
+        reference = in_each_mode[self._reader.likeliest([masker.planes for masker in in_each_mode])]
         values = reference.planes.flatten()
         sampled = np.linspace(0, len(values) - 1, _FINGERPRINT_VALUES).astype(int)
         fingerprint: dict[str, Any] = {"input_shape": reference.shape, "input": values[sampled].tolist()}
+        fingerprint["fill"] = self._filler.describe()  # the option, where an image's record has the fill that it got
         if callable(self._segmenter):  # a function's name says too little
             fingerprint["segmenter"] = hashlib.sha256(reference.segments.numpy().tobytes()).hexdigest()[:16]
         return fingerprint
 
-    def _set_up(self, *, grey: bool, needs_floats: bool, patch_size: tuple[int, int] | None) -> None:
+    def _set_up(self, *, in_channels: int | None, needs_floats: bool, patch_size: tuple[int, int] | None) -> None:
         """Make everything that depends on the model."""
         self._reader = ImageReader(
-            self._preprocess, layout=self._layout, volume=self._volume, grey=grey, needs_floats=needs_floats
+            self._preprocess,
+            layout=self._layout,
+            volume=self._volume,
+            in_channels=in_channels,
+            needs_floats=needs_floats,
         )
         self._filler = Filler(self._fill, self._reader)
         self._patch_size = patch_size
-
-    def _fill_is(self, name: str) -> bool:
-        return isinstance(self._fill, str) and self._fill == name
 
     def _regions(self, displayed: Tensor, method: Method | None, segments: Any) -> tuple[Regions, str]:
         """An image's regions, and the record's name for where they came from."""
@@ -227,43 +256,11 @@ class Image(MaskerFactory):
         return {
             "segments": origin,
             "n_segments": self._n_segments,
-            "fill": self._filler.describe(),
+            "fill": "mean"
+            if self._filler.is_named("auto")
+            else self._filler.describe(),  # see `ImageMasker.other_fills`
             "properties": list(self._properties),
         }
-
-    def _masker(self, image: ModelInput, regions: Regions, **fields: Any) -> ImageMasker:
-        """The simplest kind of masker that can hide these regions. `fields` are any others of `ImageMasker`."""
-        if self._patch_size is not None:
-            regions, patch_regions = snap_to_patches(regions, self._patch_size)
-            fields |= _shared_fields(image._replace(channel_position="first"), regions)
-            return TokenMasker(**fields, fill=image.planes, patch_size=self._patch_size, patch_regions=patch_regions)
-
-        fields |= _shared_fields(image, regions)
-        if image.planes.dtype != torch.float64:  # fills are worked out in float32 or better, even for integers
-            image = image._replace(planes=image.planes.float())
-        fills = self._filler.pixels(image, regions.segments)
-        inpaints = self._fill_is("inpaint")
-        if len(fills) == 1 and not self._properties and not inpaints:
-            return ImageMasker(**fields, fill=fills[0])
-
-        # A hidden property is taken from the fill as well as from the image.
-        planes, _, normalisation = image
-        if self._properties:
-            fills = torch.stack([make_variants(f.expand_as(planes), self._properties, normalisation) for f in fills])
-        else:
-            fills = fills[:, None]
-        variants = make_variants(planes, self._properties, normalisation)
-        return BlendedMasker(**fields, fill=fills, properties=self._properties, variants=variants, inpaints=inpaints)
-
-
-def _shared_fields(image: ModelInput, regions: Regions) -> dict[str, Any]:
-    return {
-        "planes": image.planes,
-        "channel_position": image.channel_position,
-        "segments": regions.segments,
-        "region_ids": regions.ids,
-        "grid": regions.grid,
-    }
 
 
 def _checked_properties(properties: Sequence[str]) -> tuple[str, ...]:

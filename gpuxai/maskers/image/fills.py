@@ -3,6 +3,7 @@
 import functools
 import hashlib
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from numbers import Real
 from typing import Any
 
@@ -13,6 +14,7 @@ from torch import Tensor
 
 from gpuxai.io.arrays import as_tensor
 from gpuxai.maskers.broadcasting import broadcasts_to, with_leading_axes
+from gpuxai.maskers.image.layout import channel_axis_at
 from gpuxai.maskers.image.normalisation import Normalisation, as_channels
 from gpuxai.maskers.image.preprocess import ModelInput
 from gpuxai.maskers.image.reader import ImageReader
@@ -50,12 +52,27 @@ def _segment_means(planes: Tensor, segments: Tensor) -> Tensor:
 
 # The fills that are made from an image's planes and segments.
 _COMPUTED_FILLS: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
+    "auto": _image_mean,  # until the model shows that this hides too little
     "mean": _image_mean,
     "segment_mean": _segment_means,
     "blur": lambda planes, segments: blur(planes, _BLUR_SHARE),
     "inpaint": _image_mean,  # only for a mask that keeps nothing to inpaint from
 }
 _NAMED_FILLS = (*_COMPUTED_FILLS, "drop")
+_NEUTRAL_COLOURS = ("grey", "black", "white")  # of two that hide equally well, the earlier is taken
+
+
+def neutral_fills(planes: Tensor, normalisation: Normalisation) -> list[tuple[Any, Tensor]]:
+    """What `fill="auto"` tries where the mean colour hides too little: each fill's name in the record, and its colour.
+
+    Where the normalisation is only a guess, so are the colours, and the record gives their numbers in place of a name.
+    """
+    guessed = replace(normalisation, certain=True)
+    fills = []
+    for name in _NEUTRAL_COLOURS:
+        colour = guessed.apply(as_channels(_css_colour(name), planes))
+        fills.append((name if normalisation.certain else colour.flatten().tolist(), colour))
+    return fills
 
 
 def check_fill(fill: Fill) -> None:
@@ -80,9 +97,11 @@ class Filler:
 
     Args:
         reader: reads the images of a list, as it does those that are explained.
+        name: what records call the fill, if it stands for one that `fill="auto"` chose.
     """
 
-    def __init__(self, fill: Fill, reader: ImageReader) -> None:
+    def __init__(self, fill: Fill, reader: ImageReader, name: Any = None) -> None:
+        self._name = name
         self._fill = fill
         self._reader = reader
 
@@ -91,15 +110,18 @@ class Filler:
         planes = image.planes
         if isinstance(self._fill, str):
             return _named_fill(self._fill, image, segments)[None].to(planes.dtype)
-        values = self._values().to(planes.dtype)
+        values = self._values(planes).to(planes.dtype)
         if values.ndim > 1:
             return self._as_backgrounds(values, image)
         colour = as_channels(values.reshape(-1), planes)
         return self._in_model_units(colour, image.normalisation)[None].to(planes.dtype)
 
+    def is_named(self, name: str) -> bool:
+        return isinstance(self._fill, str) and self._fill == name
+
     def describe(self) -> Any:
         """The fill as JSON. An array is given by its digest, which is enough to tell whether two are the same."""
-        return self._description
+        return self._name or self._description
 
     @functools.cached_property
     def _description(self) -> Any:
@@ -110,22 +132,27 @@ class Filler:
             return f"tensor {list(values.shape)} {hashlib.sha256(values.tobytes()).hexdigest()[:16]}"
         return values.tolist()
 
-    def _values(self) -> Tensor:
-        if _is_image_list(self._fill):
-            return self._listed_images
-        return as_tensor(self._fill)
-
-    @functools.cached_property
-    def _listed_images(self) -> Tensor:
-        """A list's images as `[N, C, H, W]`. Float tensors and arrays are in the model's units, like any such fill."""
-        assert isinstance(self._fill, list | tuple)
+    def _values(self, planes: Tensor | None = None) -> Tensor:
+        """The fill's numbers. Those of a list are `[N, C, H, W]`, with the channels of `planes` where possible."""
+        if not _is_image_list(self._fill):
+            return as_tensor(self._fill)
         backgrounds = []
-        for image in self._fill:
-            preprocessed = _is_array(image) and as_tensor(image).is_floating_point()
-            backgrounds.append(self._reader.read(image, preprocessed).planes)
-        if len({planes.shape for planes in backgrounds}) > 1:
+        for forms in self._listed_images:
+            fitting = [form for form in forms if planes is not None and len(form) == len(planes)] or forms
+            backgrounds.append(fitting[self._reader.likeliest(fitting)])
+        if len({background.shape for background in backgrounds}) > 1:
             raise ValueError("The background images differ in shape. Give each the shape of the model's input.")
         return torch.stack(backgrounds)
+
+    @functools.cached_property
+    def _listed_images(self) -> list[list[Tensor]]:
+        """The forms of each image in a list. Float tensors and arrays are in the model's units, like any such fill."""
+        assert isinstance(self._fill, list | tuple)
+        images = []
+        for image in self._fill:
+            preprocessed = _is_array(image) and as_tensor(image).is_floating_point()
+            images.append([form.planes for form in self._reader.read(image, preprocessed)])
+        return images
 
     def _as_backgrounds(self, values: Tensor, image: ModelInput) -> Tensor:
         """One or more whole images, with the axes `[backgrounds, C, H, W]`."""
@@ -134,8 +161,9 @@ class Filler:
         if not _is_image_list(self._fill):  # an array is laid out like the input, while a list was read as planes
             if image.channel_position == "none" and values.ndim == planes.ndim:
                 values = values[:, None]
-            elif image.channel_position == "last" and values.ndim >= planes.ndim:
-                values = values.movedim(-1, -planes.ndim)
+            elif image.channel_position != "none" and values.ndim >= planes.ndim:
+                first_axis = values.ndim - planes.ndim
+                values = values.movedim(channel_axis_at(image.channel_position, first_axis), first_axis)
         values = with_leading_axes(values, planes.ndim + 1)
         if not broadcasts_to(values.shape[1:], planes.shape):
             raise ValueError(

@@ -1,15 +1,18 @@
 """Which axis of an array holds the channels."""
 
 import math
+from collections.abc import Sequence
 from typing import Literal
 
 from torch import Tensor
 
 from gpuxai.io.images import check_pixels
 
-LAYOUTS = ("channels_first", "channels_last")
+# "second" is a clip of frames, [Z, C, H, W]. "none" is a grey image with no axis for its one channel.
+ChannelPosition = Literal["first", "second", "last", "none"]
 
-ChannelPosition = Literal["first", "last", "none"]  # "none" is a grey image with no axis for its one channel
+LAYOUTS: dict[str, ChannelPosition] = {"channels_first": "first", "channels_second": "second", "channels_last": "last"}
+_CHANNEL_AXES = {"first": 0, "second": 1, "last": -1}  # of one image or volume
 
 _MOST_COLOUR_CHANNELS = 4  # RGBA
 
@@ -18,7 +21,7 @@ def to_planes(array: Tensor, layout: str | None, volume: bool = False) -> tuple[
     """Check one image or volume, and give it as `[C, H, W]` or `[C, Z, H, W]`, with where its channels were.
 
     Args:
-        array: with channels first, last or not at all. It may be a batch of one.
+        array: with or without an axis for its channels. It may be a batch of one.
         layout: one of `LAYOUTS`, or None to tell by the shape.
     """
     n_spatial_axes = 3 if volume else 2
@@ -33,10 +36,9 @@ def to_planes(array: Tensor, layout: str | None, volume: bool = False) -> tuple[
     position: ChannelPosition
     if array.ndim == n_spatial_axes:
         planes, position = array[None], "none"
-    elif _has_channels_first(array, layout):
-        planes, position = array, "first"
     else:
-        planes, position = array.movedim(-1, 0), "last"
+        position = _position_by_shape(array.shape) if layout is None else LAYOUTS[layout]
+        planes = array.movedim(_CHANNEL_AXES[position], 0)
     _check_contents(planes)
     return planes, position
 
@@ -47,7 +49,14 @@ def from_planes(planes: Tensor, position: ChannelPosition, channel_axis: int = 0
         return planes
     if position == "none":
         return planes.squeeze(channel_axis)
-    return planes.movedim(channel_axis, -1)
+    return planes.movedim(channel_axis, channel_axis_at(position, channel_axis))
+
+
+def channel_axis_at(position: ChannelPosition, first_axis: int) -> int:
+    """The axis that holds the channels, in an array whose images begin at `first_axis`."""
+    if position == "last":
+        return -1
+    return first_axis + _CHANNEL_AXES[position]
 
 
 def looks_like_one_image(shape: tuple[int, ...]) -> bool:
@@ -64,21 +73,37 @@ def _only_member(batch: Tensor, volume: bool) -> Tensor:
     raise ValueError(f"explain takes one input, but shape {list(batch.shape)} is a batch. {remedy}.")
 
 
-def _has_channels_first(array: Tensor, layout: str | None) -> bool:
-    if layout is not None:
-        return layout == "channels_first"
-    first, middle, last = array.shape[0], array.shape[-2], array.shape[-1]
+def _position_by_shape(shape: Sequence[int]) -> ChannelPosition:
+    if len(shape) == 4 and _may_be_frames(shape):
+        raise ValueError(
+            f"The layout of shape {list(shape)} is ambiguous: it could be {shape[0]} frames of {shape[1]} channels, or "
+            "the reverse. Pass layout='channels_second' for [Z, C, H, W], or layout='channels_first' for [C, Z, H, W]."
+        )
+    return "first" if _has_channels_first(shape) else "last"
+
+
+def _may_be_frames(shape: Sequence[int]) -> bool:
+    """Whether a volume's second axis looks as much like channels as its first, as in a clip `[Z, C, H, W]`."""
+    first, second = shape[:2]
+    if first == 1:  # one frame is no clip
+        return False
+    is_grey_or_rgb = second in (1, 3)
+    return is_grey_or_rgb or second <= _MOST_COLOUR_CHANNELS < first
+
+
+def _has_channels_first(shape: Sequence[int]) -> bool:
+    first, middle, last = shape[0], shape[-2], shape[-1]
     # If only one end is short enough to be colours, it holds the channels.
     if (first <= _MOST_COLOUR_CHANNELS) != (last <= _MOST_COLOUR_CHANNELS):
         return first <= _MOST_COLOUR_CHANNELS
     # Two equal axes side by side are a square picture.
     if first != last and middle in (first, last):
         return middle == last
-    # An end that is at most half as long as the other axes holds the bands of a multispectral image.
-    if 2 * min(first, last) <= min(middle, max(first, last)):
+    # An end that is too long for colours, but at most half as long as the other axes, holds multispectral bands.
+    if first > _MOST_COLOUR_CHANNELS and 2 * min(first, last) <= min(middle, max(first, last)):
         return first < last
     raise ValueError(
-        f"The layout of shape {[first, middle, last]} is ambiguous: the channels could be first or last. "
+        f"The layout of shape {list(shape)} is ambiguous: the channels could be first or last. "
         "Pass layout='channels_first' or layout='channels_last' to the explainer."
     )
 

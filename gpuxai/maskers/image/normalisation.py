@@ -30,6 +30,8 @@ class Normalisation:
     matrix: Tensor  # [C, C]
     black: Tensor  # [C]
     certain: bool = True  # if not, it is good enough to draw a picture with, but not to make a model's input
+    # "LA", "RGBA" or "CMYK", where the channels are known to be that mode's bands. Inks are displayed inverted.
+    mode: str = ""
 
     @staticmethod
     def between(black: Tensor, white: Tensor, certain: bool = True) -> "Normalisation":
@@ -102,8 +104,17 @@ def to_grey(displayed: Tensor) -> Tensor:
     return grey.expand_as(displayed)
 
 
-def to_rgb(displayed: Tensor) -> Tensor:
-    """Displayed channels as a picture, `[H, W, 3]` uint8. Bands that are not colours are averaged to a grey."""
+def to_rgb(displayed: Tensor, mode: str = "") -> Tensor:
+    """Displayed channels as a picture, `[H, W, 3]` uint8. Bands that are not colours are averaged to a grey.
+
+    Args:
+        mode: as in `Normalisation`.
+    """
+    if mode:
+        colours, extra_band = displayed[:-1], displayed[-1]
+        displayed = colours * extra_band
+        if mode != "CMYK":  # what is transparent lies over white
+            displayed += 1 - extra_band
     if len(displayed) in (3, 4):
         rgb = displayed[:3]
     else:

@@ -12,7 +12,9 @@ from torch import Tensor
 from gpuxai.core.features import Backgrounds, Features, usual_budget
 from gpuxai.core.masker import Description, DeviceMasker, Format, Rows
 from gpuxai.core.model import ModelAdapter
-from gpuxai.maskers.image.layout import ChannelPosition, from_planes
+from gpuxai.maskers.image.fills import neutral_fills
+from gpuxai.maskers.image.layout import ChannelPosition, channel_axis_at, from_planes
+from gpuxai.maskers.image.normalisation import Normalisation
 from gpuxai.maskers.image.regions import RegionGeometry
 from gpuxai.maskers.image.selector import PixelSelector
 
@@ -20,6 +22,7 @@ from gpuxai.maskers.image.selector import PixelSelector
 # take a batch [B, H, W] for one image of B channels and raise no error, so a grey image is given a channel axis first.
 _POSITIONS_TO_TRY: dict[ChannelPosition, tuple[ChannelPosition, ...]] = {
     "first": ("first",),
+    "second": ("second",),
     "last": ("last", "first"),
     "none": ("first", "none"),
 }
@@ -36,6 +39,9 @@ class ImageMasker(DeviceMasker):
     grid: tuple[int, ...] | None = None  # the grid that the regions form, if they do
     channel_position: ChannelPosition = "first"  # in the batches that it renders
     input_device: torch.device = field(default_factory=lambda: torch.device("cpu"))
+    other_modes: tuple[Self, ...] = ()  # the same picture with other channels, for a model that cannot take these
+    # While `fill="auto"` may still choose another fill: what it takes to paint one.
+    open_fill: Normalisation | None = None
     # The rest is only passed on to the explanation.
     picture: Tensor | None = None  # [H, W, 3] uint8
     masking: dict[str, Any] = field(default_factory=dict)
@@ -43,6 +49,11 @@ class ImageMasker(DeviceMasker):
     @property
     def n_regions(self) -> int:
         return len(self.region_ids)
+
+    @property
+    def fill_colour(self) -> Tensor:
+        """The first pixel of the fill, `[C]`."""
+        return self.fill.flatten(1 - self.planes.ndim)[..., 0].reshape(-1, len(self.planes))[0]
 
     @functools.cached_property
     def features(self) -> Features:
@@ -64,11 +75,14 @@ class ImageMasker(DeviceMasker):
 
     @property
     def batch_key(self) -> object:
-        return self.planes.shape, self.planes.dtype, self.channel_position, self.input_device
+        other_keys = tuple(other.batch_key for other in self.other_modes)
+        return self.planes.shape, self.planes.dtype, self.channel_position, self.input_device, other_keys
 
     @property
     def channel_axis(self) -> int | None:
-        return {"first": 1, "last": -1, "none": None}[self.channel_position]
+        if self.channel_position == "none":
+            return None
+        return channel_axis_at(self.channel_position, 1)
 
     def describe(self) -> Description:
         names = (*map(str, self.region_ids), *self._property_names)
@@ -79,6 +93,13 @@ class ImageMasker(DeviceMasker):
         return f"{note}, and preprocess= if it wants another size, scaling or number of channels."
 
     def forms(self, model: ModelAdapter) -> Sequence[Self]:
+        if self.other_modes:
+            maskers = self.in_each_mode()
+            # If the model takes none, the user sees its error on the last, which should be one that might have run.
+            expected = next((masker for masker in maskers if len(masker.planes) == model.in_channels), maskers[0])
+            if expected is not maskers[-1]:
+                maskers.append(expected)
+            return [form for masker in maskers for form in masker.forms(model)]
         forms = [self._with_channels(position) for position in _POSITIONS_TO_TRY[self.channel_position]]
         # float64 is NumPy's default, but few models take it. A model that shows its dtype is simply given that.
         if self.planes.dtype == torch.float64 and model.dtype is None:
@@ -86,12 +107,27 @@ class ImageMasker(DeviceMasker):
             forms += [replace(form, planes=planes) for form in forms]
         return forms
 
+    def in_each_mode(self) -> list[Self]:
+        """Maskers without `other_modes`, in the order in which the model is to try them."""
+        return [replace(self, other_modes=()), *self.other_modes]
+
+    def other_fills(self) -> Sequence[Self]:
+        if self.open_fill is None:
+            return []
+        maskers = []
+        for name, colour in neutral_fills(self.planes, self.open_fill):
+            fill = colour.to(self.fill.dtype).expand_as(self.fill)
+            maskers.append(replace(self, fill=fill, masking=self.masking | {"fill": name}, open_fill=None))
+        return maskers
+
     def regrouped(self, segments: Tensor, n_regions: int) -> Self:
         """The same image and fill, with other regions."""
-        return replace(self, segments=segments, region_ids=range(n_regions), grid=None)
+        return replace(self, segments=segments, region_ids=range(n_regions), grid=None, other_modes=())
 
     def renderer(self, format: Format) -> Callable[[Rows], Any]:
         select = self._select(self._convert(self.planes, format), self._convert(self.fill, format), format)
+        if self.channel_position == "second":  # a model of frames often views its batch as [B * Z, C, H, W]
+            return lambda rows: from_planes(select(rows.masks), "second", channel_axis=1).contiguous()
         return lambda rows: from_planes(select(rows.masks), self.channel_position, channel_axis=1)
 
     def __getstate__(self) -> dict[str, Any]:

@@ -2,18 +2,21 @@
 
 import contextlib
 import functools
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
 from PIL import Image
 from torch import Tensor, nn
 
+from gpuxai.core.random_state import seeded_generator
 from gpuxai.io.arrays import as_tensor
-from gpuxai.io.images import PictureTransform
+from gpuxai.io.images import PictureTransform, as_viewed, usual_white
+from gpuxai.maskers.image import modes
 from gpuxai.maskers.image.chart import colour_chart, read_chart
 from gpuxai.maskers.image.layout import ChannelPosition, from_planes, to_planes
-from gpuxai.maskers.image.normalisation import UNIT_RANGE_SLACK, Normalisation, to_rgb
+from gpuxai.maskers.image.normalisation import UNIT_RANGE_SLACK, Normalisation
 
 # A learned normalisation is trusted only if it takes an image back to within this of the range from 0 to 1.
 _CHART_SLACK = 0.3
@@ -49,13 +52,20 @@ class _RawImage(NamedTuple):
         array = from_planes(planes.to(self.planes.dtype, copy=True), self.channel_position)
         return array if self.is_tensor else array.contiguous().numpy()
 
+    def as_picture(self) -> Image.Image:
+        """In the mode that a file of these pixels would have: grey of 8 or 16 bits, RGB or RGBA."""
+        if len(self.planes) == 1 and self.planes.dtype == torch.uint16:
+            return Image.fromarray(self.planes[0].numpy())
+        pixels = (self.scaling.undo(self.planes) * 255).round_().clamp_(0, 255).byte()
+        return Image.fromarray(pixels.movedim(0, -1).squeeze(-1).contiguous().numpy())
+
 
 class Preprocessor:
     """A transform, Hugging Face processor or function, and what has been learned of its normalisation.
 
     Args:
         layout: the explainer's option, for arrays whose shape does not tell.
-        mode: of the PIL images that the model is known to want.
+        mode: of the PIL images that the model is known to want, "L" or "RGB".
     """
 
     def __init__(self, transform: Callable[..., Any], layout: str | None, mode: str) -> None:
@@ -63,6 +73,7 @@ class Preprocessor:
         self._layout = layout
         self._mode = mode
         self._is_processor = any(base.__module__.startswith("transformers.") for base in type(transform).__mro__)
+        self._wants_viewed = self._is_processor or isinstance(transform, PictureTransform)
         self._learned: dict[Hashable, Normalisation | None] = {}  # by the form of the transform's input
 
     def volume(self, array: Any) -> ModelInput:
@@ -70,13 +81,28 @@ class Preprocessor:
         planes, position = to_planes(as_tensor(self._transform(array)), self._layout, volume=True)
         return ModelInput(planes, position, Normalisation.guess(planes))
 
-    def picture(self, image: Image.Image) -> ModelInput:
-        """Preprocess a PIL image."""
-        planes, position = self._run(image)
-        return ModelInput(planes, position, self.picture_normalisation(planes, image.mode))
+    def picture(self, image: Image.Image, also: Sequence[Image.Image] = ()) -> list[ModelInput]:
+        """Preprocess an upright PIL image, in each mode that the transform takes. The model will choose among them.
 
-    def array(self, array: Any) -> ModelInput:
-        """Preprocess an array or tensor, in the first form that the transform takes."""
+        A user's own transform gets the image's own mode first, so that the prediction is that of their pipeline.
+
+        Args:
+            also: the same picture in further modes, to be tried last.
+        """
+        viewed = as_viewed(image)
+        grey = [viewed.convert("L")] if self._mode == "L" else []
+        if self._wants_viewed:
+            pictures = [*grey, viewed]
+        elif image.mode not in modes.PALETTE_MODES or self._reads_palette(image):
+            pictures = [image, viewed, *grey, *also]
+        elif _library_steps(self._transform):  # a library would take the indices for grey levels
+            pictures = [viewed, *grey]
+        else:  # the indices are meant only if the colours will not do
+            pictures = [viewed, image, *grey]
+        return self._each_form(list({id(picture): picture for picture in pictures}.values()))
+
+    def array(self, array: Any) -> list[ModelInput]:
+        """Preprocess an array or tensor, in the first way that the transform takes it."""
         planes, position = to_planes(as_tensor(array), self._layout)
         raw = _RawImage(planes, position, _raw_white(planes), isinstance(array, Tensor))
         *attempts, last_attempt = self._attempts(raw)
@@ -85,16 +111,39 @@ class Preprocessor:
                 return attempt()
         return last_attempt()
 
-    def picture_normalisation(self, planes: Tensor, mode: str) -> Normalisation:
+    def picture_normalisation(self, planes: Tensor, mode: str, white: float = 255) -> Normalisation:
         """The normalisation of preprocessed `planes`, supposing that they came from a PIL image of this mode."""
+        if mode in modes.MODES_WITH_EXTRA_BAND and len(planes) == Image.getmodebands(mode):
+            bands = self._normalisation(planes, (mode, "bands"), lambda: modes.band_chart_picture(mode))
+            return replace(bands, mode=mode) if bands.certain else bands
+        return self._normalisation(planes, (mode, white), lambda: modes.chart_picture(mode, white))
 
-        def make_chart() -> Image.Image:
-            chart = colour_chart(1 if mode == "L" else 3)
-            return Image.fromarray(to_rgb(chart).numpy()).convert(mode)
+    def _each_form(self, pictures: Sequence[Image.Image]) -> list[ModelInput]:
+        """The transform's results, without any that a model could not tell from an earlier one by its shape or type."""
+        forms: dict[Hashable, ModelInput] = {}
+        for picture in pictures:
+            try:
+                planes, position = self._run(picture)
+            except Exception:  # a user's code may refuse a mode with any error
+                if picture is pictures[-1] and not forms:
+                    raise
+                continue
+            key = (planes.shape, planes.dtype, position)
+            if key not in forms:
+                normalisation = self.picture_normalisation(planes, picture.mode, usual_white(picture))
+                forms[key] = ModelInput(planes, position, normalisation)
+        return list(forms.values())
 
-        return self._normalisation(planes, mode, make_chart)
+    def _reads_palette(self, image: Image.Image) -> bool:
+        """Whether the transform looks a palette image's colours up, and does not just pass its indices on."""
+        try:
+            result, _ = self._run(image.copy())
+            recoloured, _ = self._run(modes.with_other_palette(image))
+        except Exception:
+            return False
+        return not torch.equal(result, recoloured)
 
-    def _attempts(self, raw: _RawImage) -> list[Callable[[], ModelInput]]:
+    def _attempts(self, raw: _RawImage) -> list[Callable[[], list[ModelInput]]]:
         """The ways to hand an array to the transform, the most certain first.
 
         The order matters, as a wrong form often raises no error. torchvision passes an array through Resize untouched,
@@ -102,10 +151,10 @@ class Preprocessor:
         library's transform first gets the form that is that library's convention.
         """
         as_it_is = functools.partial(self._run_raw, raw)
-        as_pictures: list[Callable[[], ModelInput]] = [
-            functools.partial(self._run_as_picture, raw, mode) for mode in self._picture_modes(len(raw.planes))
-        ]
-        if self._is_processor or isinstance(self._transform, PictureTransform):
+        as_pictures: list[Callable[[], list[ModelInput]]] = []
+        if len(raw.planes) in (1, 3, 4):
+            as_pictures = [lambda: self.picture(raw.as_picture())]
+        if self._wants_viewed:
             return as_pictures or [as_it_is]
 
         steps = _library_steps(self._transform)
@@ -119,21 +168,7 @@ class Preprocessor:
             return [as_library_tensor, as_it_is, *as_pictures]
         return [*as_pictures, as_library_tensor, as_it_is]
 
-    def _picture_modes(self, n_channels: int) -> list[str]:
-        """The PIL modes to try for an array: the model's, and then the array's."""
-        if n_channels not in (1, 3, 4):
-            return []
-        array_mode = "L" if n_channels == 1 else "RGB"
-        return list(dict.fromkeys([self._mode, array_mode]))
-
-    def _run_as_picture(self, raw: _RawImage, mode: str) -> ModelInput:
-        displayed = raw.scaling.undo(raw.planes)
-        if len(displayed) == 4:  # lay it over white, as is done with a file
-            alpha = displayed[3]
-            displayed = displayed[:3] * alpha + 1 - alpha
-        return self.picture(Image.fromarray(to_rgb(displayed).numpy()).convert(mode))
-
-    def _run_as_library_tensor(self, raw: _RawImage, steps: list[Any]) -> ModelInput:
+    def _run_as_library_tensor(self, raw: _RawImage, steps: list[Any]) -> list[ModelInput]:
         """torchvision and timm take a tensor with its channels first, in the range that their Normalize is for."""
         raw = raw._replace(channel_position="first", is_tensor=True)
         if raw.white == 255 and _normalises_unit_range(steps):
@@ -142,18 +177,17 @@ class Preprocessor:
             raw = raw._replace(planes=raw.planes.float())
         return self._run_raw(raw)
 
-    def _run_raw(self, raw: _RawImage) -> ModelInput:
+    def _run_raw(self, raw: _RawImage) -> list[ModelInput]:
         def make_chart() -> Any:
             return raw.arrange(raw.scaling.apply(colour_chart(len(raw.planes))))
 
         planes, position = self._run(raw.arrange(raw.planes))
         form = (raw.is_tensor, raw.planes.dtype, raw.channel_position, len(raw.planes), raw.white)
-        return ModelInput(planes, position, self._normalisation(planes, form, make_chart))
+        return [ModelInput(planes, position, self._normalisation(planes, form, make_chart))]
 
     def _run(self, image: Any) -> tuple[Tensor, ChannelPosition]:
         # With a fixed seed a random transform always gives one answer, and the user's random state is left alone.
-        with torch.random.fork_rng(devices=[]):
-            torch.default_generator.manual_seed(0)
+        with seeded_generator():
             if self._is_processor:
                 result = self._transform(images=image, return_tensors="pt")
             else:

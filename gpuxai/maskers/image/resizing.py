@@ -26,6 +26,13 @@ def enlarge(labels: Tensor, size: Sequence[int]) -> Tensor:
     return labels
 
 
+def is_scaled(size: Sequence[int], other: Sequence[int]) -> bool:
+    """Whether two sizes have the same proportions, to within a pixel of the smaller."""
+    small, large = sorted([size, other], key=max)
+    scale = max(small) / max(large)
+    return all(abs(length - scale * full) < 1 for length, full in zip(small, large, strict=True))
+
+
 def shrink(planes: Tensor, n_pixels: int = WORKING_PIXELS) -> Tensor:
     """Average an image `[C, H, W]` or a volume down to about `n_pixels`, as float32. A smaller one keeps its size."""
     shape = planes.shape[1:]
