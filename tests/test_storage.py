@@ -92,3 +92,10 @@ def test_a_text_and_a_row_of_format_1_open_whole():
     assert text.interactions[0][0].value == pytest.approx(-2)
     assert row.input == (("Bonn", None), ("town = Bonn", "rate is missing"))
     assert (row.rule.conditions, row.rule.coverage, row.rule.found) == (("town = Bonn",), 0.5, True)
+
+
+def test_format_2_keeps_a_classifiers_labels():
+    result = gpuxai.load(FIXTURES / "format-2.safetensors")
+    assert (result.record.class_labels, result.targets, result.target_names) == ((1, 2), (1,), ("2",))
+    assert result.top(1, target=2)[0].name == "a"
+    assert gpuxai.load(FIXTURES / "format-1-row.safetensors").record.class_labels is None

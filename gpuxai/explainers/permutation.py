@@ -136,15 +136,17 @@ def _gini(estimator: Any, table: Background) -> Tensor | None:
     importances = getattr(last_step, "feature_importances_", None)
     if importances is None:
         return None
-    columns = _source_columns(estimator[:-1], table) if steps and len(steps) > 1 else list(range(len(table.owners)))
+    columns = (
+        _source_columns(estimator[:-1], table) if steps and len(steps) > 1 else list(range(len(table.model_owners)))
+    )
     if columns is None or len(columns) != len(importances):
         return None
-    return table.owners[torch.tensor(columns)].bincount(torch.tensor(importances), len(table.names))
+    return table.model_owners[torch.tensor(columns)].bincount(torch.tensor(importances), len(table.names))
 
 
 def _source_columns(encoder: Any, table: Background) -> list[int] | None:
     """The table's column behind each one that a Pipeline makes, traced by names such as "onehot__town_Bonn"."""
-    names = [str(column.name) for column in table.schema.columns]
+    names = list(map(str, table.schema.model_names))
     try:
         encoded_names = [name.rpartition("__")[2] for name in encoder.get_feature_names_out(names)]
     except (AttributeError, ValueError):  # a step that does not name its columns

@@ -27,7 +27,7 @@ from gpuxai.core.checks import one_of
 from gpuxai.core.explanation import Explanation as Native
 from gpuxai.core.model import ModelAdapter
 from gpuxai.explainers.explainer import Explainer
-from gpuxai.io.arrays import as_array, is_frame
+from gpuxai.io.arrays import as_array, column_names, is_frame, records
 from gpuxai.maskers import Table
 from gpuxai.methods import Lime
 from gpuxai.models.scores import to_scores
@@ -126,7 +126,7 @@ class LimeTabularExplainer(LimeBase):
         if data.ndim != 2:
             raise ValueError(f"training_data must be a table, [rows, columns], not of shape {list(data.shape)}.")
         n_columns = data.shape[1]
-        self._frame_columns = list(training_data.columns) if is_frame(training_data) else None
+        self._frame_columns = column_names(training_data) if is_frame(training_data) else None
         self.feature_names = _feature_names(feature_names, self._frame_columns, n_columns)
         self.categorical_features = [] if categorical_features is None else list(categorical_features)
         self.categorical_names = {} if categorical_names is None else categorical_names
@@ -218,10 +218,14 @@ class LimeTabularExplainer(LimeBase):
         return results
 
     def _as_row(self, row: Any) -> Array:
-        """A row as `[columns]` float64. A Series or DataFrame that has the columns' names is aligned by them."""
+        """A row as `[columns]` float64. One that has the columns' names is aligned by them."""
         names = self._frame_columns or self.feature_names
-        if hasattr(row, "iloc") and set(names) <= set(row.keys()) and _are_distinct(names):
-            row = row[names]
+        if is_frame(row) and len(row) == 1:
+            (row,) = records(row)
+        if hasattr(row, "keys") and set(names) <= set(row.keys()) and _are_distinct(names):
+            row = [row[name] for name in names]
+        elif isinstance(row, Mapping):
+            row = list(row.values())
         numbers = _as_numbers(row, "data_row")
         n_columns = len(self.feature_names)
         if numbers.shape not in ((n_columns,), (1, n_columns)):

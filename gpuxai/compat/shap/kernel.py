@@ -17,7 +17,7 @@ from gpuxai.core.explanation import Cells
 from gpuxai.core.extras import import_extra
 from gpuxai.engine.cost import SURROGATE_WORK, counting
 from gpuxai.explainers.explainer import Explainer
-from gpuxai.io.arrays import as_array, is_frame
+from gpuxai.io.arrays import as_array, collected, column_names, is_frame, is_pandas_frame
 from gpuxai.maskers.table.factory import Table
 from gpuxai.maskers.table.rows import RowMasker
 
@@ -64,7 +64,7 @@ class KernelExplainer:
         self.data = data
 
         rows, weights, groups = _background(data)
-        self._columns = list(rows.columns) if is_frame(rows) else None
+        self._columns = column_names(rows) if is_frame(rows) else None
         self.data_feature_names = self._columns if feature_names is None else list(feature_names)
         self._groups = groups
         fitted_on = getattr(getattr(model, "__self__", model), "feature_names_in_", None)
@@ -72,10 +72,8 @@ class KernelExplainer:
         if groups is None:
             named = [names for names in (self._columns, fitted_on, feature_names) if names is not None]
             self._names = list(named[0]) if named else []
-        if fitted_on is None:
+        if fitted_on is None or not is_frame(rows):
             rows = as_array(rows)
-        elif not is_frame(rows):
-            rows = import_extra("pandas").DataFrame(rows, columns=fitted_on)
 
         axes = _NoteAxes()
         self._explainer = Explainer(model, _UndescribedTable(rows, weights=weights, groups=groups), output=axes)
@@ -106,10 +104,10 @@ class KernelExplainer:
             nsamples: masks for each background row, beside the two ends.
             l1_reg: "num_features(k)" keeps k features for each output, as shap does. By default all are kept.
         """
-        table = X if is_frame(X) or hasattr(X, "to_frame") else as_array(X)
+        table = _as_cells(X)
         if table.ndim not in (1, 2) or not len(table):
             raise ValueError(f"X must be one row or a table of at least one, not of shape {list(table.shape)}.")
-        rows, order = self._arranged(table)
+        rows, order = self._arranged(table, _names_in(X))
         # Rows of ones over a row of zeros are how an image's segments are passed. Such a model is worth a surrogate.
         takes_masks = self._may_take_masks and bool((as_array(rows) == 1).all())
         method = KernelShap(
@@ -136,8 +134,9 @@ class KernelExplainer:
         start = time.perf_counter()
         values = self.shap_values(X, l1_reg=l1_reg, silent=silent)
         data = as_array(X)
-        names = list(X.keys()) if hasattr(X, "keys") else self.data_feature_names
-        if data.ndim == 1:
+        names = _names_in(X) or self.data_feature_names
+        is_one_row = data.ndim == 1
+        if is_one_row:
             values, data = values[None], data[None]
         explanation = shap.Explanation(
             values,
@@ -146,35 +145,47 @@ class KernelExplainer:
             feature_names=names if self._groups is None else list(self.data.group_names),
             compute_time=time.perf_counter() - start,
         )
-        return explanation[0] if np.ndim(X) == 1 else explanation
+        return explanation[0] if is_one_row else explanation
 
-    def _arranged(self, table: Any) -> tuple[Any, Any]:
+    def _arranged(self, table: Array, given_names: list[Any] | None) -> tuple[Any, Any]:
         """The rows in the background's order, and the index that puts features back in the order of the caller."""
         order: Any = slice(None)
         if self._groups is not None:  # the engine sets groups in the order of their first columns
             order = np.argsort(np.argsort([min(group) for group in self._groups]))
         known = self._names
-        names = list(table.keys()) if hasattr(table, "keys") else known
+        names = given_names or known
         if names != known:
             unmatched = [name for name in (*names, *known) if name not in names or name not in known]
             is_numbered = list(range(len(known))) in (names, known)  # positions name nothing
             if not unmatched and len(names) == len(known) == len(set(known)):
-                table = table[known]
+                table = table[..., [names.index(name) for name in known]]
                 order = [known.index(name) for name in names]
             elif self._columns is not None and not is_numbered:
                 raise ValueError(
                     f"X and the background differ in the columns {unmatched[:5]}. Give both the same ones."
                 )
-        if is_frame(table) and table.dtypes.nunique() > 1:
-            table = table.astype(object)  # so that no column takes another's type
-        return np.atleast_2d(as_array(table)), order
+        return np.atleast_2d(table), order
+
+
+def _names_in(table: Any) -> list[Any] | None:
+    """The columns of a frame, or the index of a pandas Series."""
+    if is_frame(table):
+        return column_names(table)
+    return list(table.keys()) if hasattr(table, "keys") else None
+
+
+def _as_cells(table: Any) -> Array:
+    if is_pandas_frame(table) and table.dtypes.nunique() > 1:
+        table = table.astype(object)  # so that no column takes another's type
+    cells: Array = as_array(table)
+    return cells
 
 
 def _background(data: Any) -> tuple[Any, Any, list[list[int]] | None]:
     """The rows, their weights, and the groups of columns, if any."""
     if not hasattr(data, "group_names"):
-        is_series = hasattr(data, "to_frame") and data.ndim == 1
-        rows = data.to_frame().T.infer_objects() if is_series else data
+        is_series = hasattr(data, "iloc") and data.ndim == 1
+        rows = data.to_frame().T.infer_objects() if is_series else collected(data)
         return rows, None, None
     if data.transposed:
         raise ValueError("A transposed DenseData is not supported. Give it a row for each sample.")

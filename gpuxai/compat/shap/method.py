@@ -10,7 +10,7 @@ from gpuxai.core.attribution import Attribution
 from gpuxai.core.evaluator import N_ENDS, Evaluator, OutputName, Outputs
 from gpuxai.core.features import Features
 from gpuxai.core.method import Budgets, SamplingOptions
-from gpuxai.core.probabilities import are_class_probabilities
+from gpuxai.core.probabilities import are_class_probabilities, in_unit_range
 from gpuxai.engine.top_logits import TopLogits
 from gpuxai.estimation.distributions import ShapleyDistribution
 from gpuxai.estimation.estimators import attribute_samples, wants_surrogate
@@ -20,7 +20,6 @@ from gpuxai.estimation.rounds import Estimate, estimate, estimate_with_samples
 from gpuxai.methods import Shap
 
 _LEAST_PROBABILITY = 1e-15  # where shap clips
-_PROBABILITY_ROUNDING = 1e-6  # how far a probability may lie outside 0 to 1
 _MOST_REFINED = 5  # shap explains all of a model's outputs, and the surrogate's cost grows with each
 
 
@@ -114,7 +113,7 @@ class KernelShap(Shap):
 
 def log_odds(outputs: Tensor) -> Tensor:
     """shap's link="logit"."""
-    if ((outputs < -_PROBABILITY_ROUNDING) | (outputs > 1 + _PROBABILITY_ROUNDING)).any():
+    if not in_unit_range(outputs):
         raise ValueError("link='logit' needs probabilities, and the model's outputs leave 0 to 1. Use 'identity'.")
     return outputs.logit(_LEAST_PROBABILITY)
 
@@ -124,7 +123,7 @@ class _LogOddsEvaluator(Evaluator):
 
     def __init__(self, evaluator: Evaluator) -> None:
         self._evaluator = evaluator
-        self.games = [replace(game, ends=log_odds(game.ends)) for game in evaluator.games]
+        self.games = [replace(game, ends=log_odds(game.ends), background_outputs=None) for game in evaluator.games]
 
     def evaluate(
         self,
