@@ -188,6 +188,13 @@ def test_dates_of_any_form_meet_numpys():
     assert given(background, {"day": None, "n": 1})["day"].dtype.kind == "M"
 
 
+def test_a_row_that_does_not_fit_rounds_neither_itself_nor_the_background():
+    moment = dt.datetime(2020, 1, 1, microsecond=5)
+    assert given(pd.DataFrame({"t": np.array(["2020"], "datetime64[s]")}), [moment])["t"][0] == moment
+    masker = gpuxai.maskers.Table(pd.DataFrame({"id": [ID]}))([np.nan])
+    assert masker.render(torch.tensor([[False]]))["id"].tolist() == [ID]
+
+
 def test_columns_have_kinds_and_known_values():
     for table in (typed_table(), typed_table().to_arrow()):
         columns = {column.name: column for column in gpuxai.maskers.Table(table).background.schema.columns}
@@ -288,6 +295,8 @@ def test_trees_get_their_own_order_of_columns(model, method):
     result = TabularExplainer(model, frame[["c", "a", "b b"]]).explain(frame[:1], method)
     assert result.feature_names == ("c", "a", "b b")
     assert values_by_name(result) == pytest.approx(expected, abs=1e-4)
+    importance = gpuxai.permutation_importance(TabularExplainer(model, frame[["c", "a", "b b"]]), frame, labels)
+    assert importance.gini.tolist() == pytest.approx(model.feature_importances_[[2, 0, 1]])
 
 
 @pytest.mark.parametrize("library", EAGER)
@@ -362,6 +371,7 @@ assert result.values[0].round().tolist() == [1, 10]
         (pl.DataFrame({"a": [[0]]}), None, "lists"),
         (pl.DataFrame({"a": [0]})[:0], None, "at least one row"),
         (pl.Series([0, 1]), None, r"\[1, columns\]"),
+        (pl.DataFrame({"a": [0]}), [2**64], "cannot hold"),
         (pl.DataFrame({"a": ["x"]}), [1], "holds text"),
         (pl.DataFrame({"a": [Decimal("1.5")]}), [1.25], "cannot hold"),
         (pl.DataFrame({"a": [dt.date(2020, 1, 1)]}), ["03/04/2021"], "holds dates"),

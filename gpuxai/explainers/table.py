@@ -14,18 +14,19 @@ from gpuxai.maskers.table.factory import Table
 class TabularExplainer(Explainer):
     """Explains a model's predictions by the columns of a row: `Explainer(model, maskers.Table(...))`.
 
-    A row is a tensor, array or list in the background's order, or a Series, mapping or one-row DataFrame, which is
-    aligned by name.
+    A row is a tensor, array or list in the background's order. One with names, such as a mapping, a named tuple or a
+    frame of one row, is aligned by them.
 
     Args:
         model: a module, which gets tensors; or a scikit-learn estimator, a Pipeline or any function, which gets
             rows of the background's own kind, with its columns and types.
-        background: typical rows, such as the training data, as a DataFrame, array or tensor. They stand in for
-            hidden columns.
+        background: typical rows, such as the training data, which stand in for hidden columns: a frame of pandas,
+            polars or Arrow, an array, a tensor or a SciPy sparse matrix.
         fill: "background", or "similar" to fill hidden columns from rows that resemble this one in the kept ones.
         weights: one for each background row.
-        n_background: summarise the background as this many of its rows, weighted by k-means.
-        feature_names: the columns' names, for an array or tensor.
+        n_background: summarise the background as this many of its rows, weighted by k-means; if it is sparse, drawn
+            at random.
+        feature_names: the columns' names, for a background that has none.
         groups: columns that form one feature, such as a one-hot code: `{"colour": ["red", "green"]}`.
         categorical: columns whose numbers are codes, which LIME must not put in ranges.
         n_bins: the ranges that LIME cuts each other column of numbers into.

@@ -97,7 +97,8 @@ def column_of(frame: Any, name: Any) -> list[Any]:
 
 def plain(value: Any) -> Any:
     """A cell as a Python object, with None for every way of being missing."""
-    if isinstance(value, _SCALARS_WITH_ITEM):
+    # NumPy counts a duration as a number, and would give one in nanoseconds as a bare integer.
+    if isinstance(value, _SCALARS_WITH_ITEM) and not isinstance(value, np.timedelta64):
         value = value.item()
     elif type(value).__module__ == "pyarrow.lib":
         value = value.as_py()

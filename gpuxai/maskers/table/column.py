@@ -17,6 +17,7 @@ from gpuxai.maskers.table.libraries import NULL, Library, is_null
 
 Cell = float | int | bool | str | None  # a value that JSON can hold; None is missing
 
+_NUMBER_TYPES = (float, int, Real, Decimal)  # the usual ones come first, as they are the quickest to test
 _KIND_OF_NUMPY_KIND: dict[str, Kind] = {"b": "boolean", "i": "integer", "u": "integer"}
 
 
@@ -93,7 +94,7 @@ class Column:
     def holds_text(self) -> bool:
         return self.kind == "text"
 
-    @property
+    @functools.cached_property
     def is_plain(self) -> bool:
         """Whether a cast to a NumPy dtype is all that decodes it."""
         is_numpy = isinstance(self.dtype, np.dtype) and self.dtype.kind != "O"
@@ -101,14 +102,16 @@ class Column:
 
     def encode(self, value: Any) -> tuple["Column", float]:
         """This column, widened if it cannot hold the value, and the value's encoding."""
+        cell = plain(value)
         if self.levels is not None:
+            if cell in self.codes:
+                return self, self.codes[cell]
             column, (code,) = self._encode_levels([value])
             return column, code
 
-        cell = plain(value)
         if cell is None:
             return self._encode_missing(value)
-        if not isinstance(cell, float | Real | Decimal):
+        if not isinstance(cell, _NUMBER_TYPES):
             raise TypeError(f"Column {self.name!r} holds numbers, but this row has {cell!r}. Give a number, or NaN.")
         number = float(cell)
         if self.dtype.kind in "iub" and not _fits_integer_dtype(cell, self.dtype):
@@ -119,9 +122,11 @@ class Column:
 
     def _widened(self, cell: Any) -> "Column":
         """A column of integers or booleans that holds this number too: as floats, unless they would round it."""
-        if isinstance(cell, int) and abs(cell) >= EXACT_INTEGERS and _fits_integer_dtype(cell, np.dtype(np.int64)):
-            return replace(self, dtype=self.library.int64_like(self.dtype))
-        return replace(self, dtype=np.dtype(float))
+        if not isinstance(cell, int) or abs(cell) < EXACT_INTEGERS:
+            return replace(self, dtype=np.dtype(float))
+        if not _fits_integer_dtype(cell, np.dtype(np.int64)):
+            raise ValueError(f"Column {self.name!r} cannot hold {cell}. Give the background a type that can.")
+        return replace(self, dtype=self.library.int64_like(self.dtype))
 
     def _encode_missing(self, value: Any) -> tuple["Column", float]:
         is_nan = isinstance(value, float | np.floating) and self.dtype.kind == "f"
@@ -226,7 +231,7 @@ class Column:
     def value(self, number: float) -> Any:
         """From one encoding to its value, which encodes as that again."""
         if self.levels is not None:
-            return self.library.value(self.levels, int(number))
+            return plain(self.levels[int(number)])
         if math.isnan(number):
             return None if is_null(np.array(number)) else number
         if self.dtype.kind == "b":

@@ -38,6 +38,8 @@ def conformed(cell: Any, kind: Kind, example: Any, name: Any) -> Any:
         raise TypeError(f"Column {name!r} holds text, but this row has the number {cell}. Give it as text.")
     if kind == "date":
         return _as_date_like(cell, example, name)
+    if isinstance(cell, np.timedelta64) and not isinstance(example, np.timedelta64):
+        return cell.astype("timedelta64[us]").item()
     if kind == "integer" and isinstance(cell, float) and cell.is_integer():
         check_not_rounded(cell, name)
         return int(cell)

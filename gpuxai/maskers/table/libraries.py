@@ -57,9 +57,6 @@ class Library:
         """An array's cells as plain Python values."""
         return [plain(value) for value in array]
 
-    def value(self, array: Any, index: int) -> Any:
-        return array[index]
-
     def take(self, array: Any, indices: Any) -> Any:
         return array.take(indices)
 
@@ -67,8 +64,10 @@ class Library:
         """An array with further values at its end, and with its dtype if that holds them."""
         if array.dtype.kind in "OMm":
             return np.append(array, np.array(values, object if array.dtype.kind == "O" else array.dtype.kind))
-        if array.dtype.kind in "iu" and all(type(plain(value)) is int for value in values):
-            return np.append(array, np.array(values, array.dtype))
+        if array.dtype.kind in "iu":  # they are large, and floats would round them
+            limits = np.iinfo(array.dtype)
+            fit = all(type(cell) is int and limits.min <= cell <= limits.max for cell in map(plain, values))
+            return np.append(array, np.array(values, array.dtype if fit else object))
         return np.append(array, values)  # NumPy chooses a dtype that holds both, such as that of a longer string
 
     def from_numbers(self, numbers: Any, dtype: Any) -> Any:
@@ -136,7 +135,10 @@ class _Pandas(Library):
         dtype = array.dtype
         if isinstance(dtype, pandas.CategoricalDtype):
             dtype = array.add_categories(_absent(values, dtype.categories)).dtype
-        return pandas.array([*array, *values], dtype=dtype)
+        extended = pandas.array([*array, *values], dtype=dtype)
+        if dtype.kind in "mM" and self.values(extended[len(array) :]) != list(map(plain, values)):
+            return pandas.array([*array, *values])  # in a unit that is fine enough
+        return extended
 
     def from_numbers(self, numbers: Any, dtype: Any) -> Any:
         if isinstance(dtype, np.dtype):
@@ -181,9 +183,6 @@ class _WithNulls(_ByColumn):
 
     def values(self, array: Any) -> list[Any]:
         return self._series(array).to_list()
-
-    def value(self, array: Any, index: int) -> Any:
-        return self._series(array).item(index)
 
     def from_numbers(self, numbers: Any, dtype: Any) -> Any:
         missing = is_null(numbers) if dtype.kind == "f" else np.isnan(numbers)

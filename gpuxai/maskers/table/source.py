@@ -38,5 +38,6 @@ class _Rows:
 
     def __iter__(self) -> Iterator[Any]:
         if is_sparse(self._table):
-            return iter(self._table.tocsr())
-        return records(self._table)
+            yield from self._table.tocsr()
+        else:
+            yield from records(self._table)

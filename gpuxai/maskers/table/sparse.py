@@ -154,7 +154,8 @@ class SparseMasker(DeviceMasker):
 
     def describe(self) -> Description:
         background = self.background
-        values, conditions = map(list, background.cells_of_zeros)
+        values = list(background.cells_of_zeros.values)
+        conditions = list(background.cells_of_zeros.conditions)
         for column, value in zip(self.row.indices.tolist(), self.row.data.tolist(), strict=True):
             values[column] = None if value != value else value
             conditions[column] = stated(background.names[column], values[column])
