@@ -275,7 +275,7 @@ def test_the_waterfall_runs_from_base_to_prediction(tmp_path):
         (lambda t: TabularExplainer(total, t).explain(t.iloc[0, 1:]), "lacks the columns"),
         (lambda t: TabularExplainer(total, t).explain([1, 2]), "4 values"),
         (lambda t: TabularExplainer(total, t).explain(["old", 1, "a", True]), "holds numbers"),
-        (lambda t: TabularExplainer(lender(), t).explain(t.iloc[0], "tree"), "columns of numbers"),
+        (lambda t: TabularExplainer(lender(), t).explain(t.iloc[0], "tree"), "cannot read a Pipeline"),
         (lambda t: TabularExplainer(total, data(3, 2)).explain([1, 2], "tree"), "cannot read"),
         (lambda t: TabularExplainer(total, data(3, 2)).explain([1, 2], "gradcam"), "pixels"),
     ],
@@ -306,11 +306,10 @@ def test_tree_shap_is_checked_against_the_model():
     counts = HistGradientBoostingRegressor(loss="poisson", max_iter=5).fit(rows, np.exp(rows[:, 0]))
     result = TabularExplainer(counts, rows).explain(rows[0], "tree")
     assert (result.output, result.prediction.exp().item()) == ("log output", pytest.approx(counts.predict(rows[:1])[0]))
-    with pytest.raises(ValueError, match="do not add up"):
+    with pytest.raises(TypeError, match="cannot read"):
         TabularExplainer(IsolationForest(n_estimators=3).fit(rows), rows).explain(rows[0], "tree")
     huge = DecisionTreeRegressor().fit(data(17_000, 3), data(17_000, 1, 1))
-    with pytest.raises(ValueError, match="32,767 nodes"):
-        TabularExplainer(huge, rows).explain(rows[0], "tree")
+    assert TabularExplainer(huge, rows).explain(rows[0], "tree").prediction == pytest.approx(huge.predict(rows[:1])[0])
 
 
 def test_tuples_of_a_frame_are_aligned_and_integer_objects_stay_integers():
