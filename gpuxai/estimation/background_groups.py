@@ -21,11 +21,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from gpuxai.core.attribution import Attribution
 from gpuxai.core.evaluator import Evaluator, Game, OutputName, Outputs
-from gpuxai.core.features import Backgrounds, Features
+from gpuxai.core.features import Backgrounds
 from gpuxai.core.method import SamplingOptions
-from gpuxai.estimation.regression import TINY
+from gpuxai.estimation.background_sample import calibrated_mean, sample_backgrounds
+from gpuxai.estimation.evaluated import FittedAttribution
+from gpuxai.estimation.uncertainty import TINY
 
 _LEAST_BACKGROUNDS = 1000  # up to this many rows, all are used
 _BACKGROUNDS_PER_MASK_PER_FEATURE = 250  # of more rows, this times budget / D are drawn
@@ -33,7 +34,6 @@ _MOST_OUTPUTS = 1 << 20  # kept for one game; past it, rows share groups
 _LEAST_GROUPS = 32  # however many outputs that keeps
 _BLOCK_ELEMENTS = 1 << 22  # of reordered masks at a time
 _GROUPS_PER_COVARIATE = 8  # with fewer, the background's covariates are not used as control variates
-_RANK_TOLERANCE = 1e-6  # control variates that are this nearly dependent count as one
 _GROUPING_STREAM = 2  # streams 0 and 1 of a seed draw masks
 
 
@@ -41,43 +41,28 @@ _GROUPING_STREAM = 2  # streams 0 and 1 of a seed draw masks
 class _Grouping:
     """The background rows that are used, the group of each, and each group's order of the features."""
 
-    backgrounds: Tensor  # [R] indices; the i-th is in group i mod J
+    backgrounds: Tensor  # [R] indices
     weights: Tensor  # [R], summing to 1
+    chances: Tensor  # [R]: each row's chance of being used
+    groups: Tensor  # [R]: each row's group
     orders: Tensor  # [J, D]: the column of the shared sample that each feature reads
-    # The finite-population correction: 0 if every row is used, and 1 if they are drawn with replacement.
-    unsampled: float
 
     @staticmethod
-    def of(features: Features, budget: int, n_targets: int, seed: int) -> "_Grouping":
+    def of(game: Game, budget: int, seed: int) -> "_Grouping":
         rng = np.random.default_rng([seed, _GROUPING_STREAM])
-        n_all = features.backgrounds.count
-        all_weights = features.backgrounds.weights
-        n_used = min(n_all, max(_LEAST_BACKGROUNDS, _BACKGROUNDS_PER_MASK_PER_FEATURE * budget // features.count))
-        weights = torch.full((n_used,), 1 / n_used, dtype=torch.float64)
-        if n_used == n_all:
-            backgrounds = torch.arange(n_all)
-            unsampled = 0.0
-            if all_weights is not None:
-                weights = all_weights
-        elif all_weights is None:
-            backgrounds = torch.from_numpy(rng.choice(n_all, n_used, replace=False))
-            unsampled = 1 - n_used / n_all
-        else:  # rows that are drawn by their weights then count equally
-            backgrounds = torch.from_numpy(rng.choice(n_all, n_used, replace=True, p=all_weights.numpy()))
-            unsampled = 1.0
+        n_wanted = max(_LEAST_BACKGROUNDS, _BACKGROUNDS_PER_MASK_PER_FEATURE * budget // game.n_features)
+        sample = sample_backgrounds(game.features.backgrounds, game.background_outputs, n_wanted, rng)
+        n_used = len(sample.rows)
 
-        n_groups = min(n_used, max(_LEAST_GROUPS, _MOST_OUTPUTS // (budget * n_targets)))
-        orders = torch.from_numpy(rng.random((n_groups, features.count)).argsort(1))
-        return _Grouping(backgrounds, weights, orders, unsampled)
+        n_groups = min(n_used, max(_LEAST_GROUPS, _MOST_OUTPUTS // (budget * game.n_targets)))
+        # Rows of like chance share a group. An extreme row that is certain to be used then adds no spread to others.
+        groups = torch.arange(n_used) * n_groups // n_used
+        orders = torch.from_numpy(rng.random((n_groups, game.n_features)).argsort(1))
+        return _Grouping(sample.rows, sample.weights, sample.chances, groups, orders)
 
     @property
     def n_groups(self) -> int:
         return len(self.orders)
-
-    @functools.cached_property
-    def groups(self) -> Tensor:
-        """The group of each row, `[R]`."""
-        return torch.arange(len(self.backgrounds)) % self.n_groups
 
     @functools.cached_property
     def group_weights(self) -> Tensor:
@@ -88,6 +73,11 @@ class _Grouping:
     def weights_in_group(self) -> Tensor:
         """`[R]`, summing to 1 in each group."""
         return self.weights / self.group_weights[self.groups]
+
+    def group_means(self, by_row: Tensor) -> Tensor:
+        """From `[R, V]` to `[J, V]`."""
+        weighted = by_row * self.weights_in_group[:, None]
+        return by_row.new_zeros(self.n_groups, by_row.shape[1]).index_add_(0, self.groups, weighted)
 
     def by_feature(self, columns: Tensor) -> Tensor:
         """From `[J * T, D]` in the order of the sample's columns to `[J, T, D]` in that of the features."""
@@ -105,15 +95,17 @@ class _SharedRequest(NamedTuple):
 def group_backgrounds(evaluator: Evaluator, options: SamplingOptions) -> Evaluator:
     """An evaluator that splits games by background where they gain by it, or the same one if none does."""
     groupings: dict[int, _Grouping] = {}
-    by_shape: dict[tuple[int, int, int], _Grouping] = {}  # the games of one evaluator share their backgrounds
+    shared: dict[object, _Grouping] = {}  # the games of one evaluator share their backgrounds
     for index, (game, budget) in enumerate(zip(evaluator.games, options.budgets, strict=True)):
         features = game.features
         is_sampled = not features.is_enumerated_by(budget)
         if features.cheap and features.backgrounds.count > 1 and is_sampled:
-            shape = (budget, game.n_features, game.n_targets)
-            if shape not in by_shape:
-                by_shape[shape] = _Grouping.of(features, budget, game.n_targets, options.seed)
-            groupings[index] = by_shape[shape]
+            # A sample of the rows follows the targets' outputs. Where all are used, only the targets' number matters.
+            targets = game.targets if features.backgrounds.count > _LEAST_BACKGROUNDS else game.n_targets
+            key = (budget, game.n_features, targets)
+            if key not in shared:
+                shared[key] = _Grouping.of(game, budget, options.seed)
+            groupings[index] = shared[key]
     if not groupings:
         return evaluator
     return BackgroundGroups(evaluator, groupings)
@@ -165,11 +157,10 @@ class BackgroundGroups(Evaluator):
         grouping = self._groupings[index]
         return grouping.group_weights @ by_group.cpu().view(grouping.n_groups, -1)
 
-    def merge(self, index: int, attribution: Attribution, outputs: Tensor) -> Attribution:
+    def merge(self, index: int, attribution: FittedAttribution, outputs: Tensor) -> FittedAttribution:
         """The whole game's attribution, from that of its groups and their outputs `[M, J * T]`."""
         if index not in self._groupings:
             return attribution
-        assert attribution.stderr is not None
         assert attribution.fidelity is not None
         grouping = self._groupings[index]
         game = self._whole.games[index]
@@ -177,14 +168,18 @@ class BackgroundGroups(Evaluator):
         weights = grouping.group_weights
 
         group_values = grouping.by_feature(attribution.values)  # [J, T, D]
-        values = torch.tensordot(weights, group_values, 1)
-        variance = torch.tensordot(weights.square(), grouping.by_feature(attribution.stderr).square(), 1)
+        group_uncertainty = attribution.uncertainty.map(grouping.by_feature)
         base = self.mean_over_groups(index, attribution.base)
-        if grouping.unsampled:
+        if len(grouping.backgrounds) == game.features.backgrounds.count:
+            values = torch.tensordot(weights, group_values, 1)
+            uncertainty = group_uncertainty.of_weighted_sum(weights)
+        else:
             base_gaps = self.games[index].ends[1].cpu().view(n_groups, -1) - game.ends[1].cpu()  # [J, T]
             controls = _control_variates(grouping, game.features.backgrounds, base_gaps)
-            values, variance_between_groups = _controlled_mean(group_values, controls)
-            variance = variance.lerp(variance_between_groups, grouping.unsampled)
+            unsampled = grouping.group_means(1 - grouping.chances[:, None])[:, 0]
+            values, uncertainty = calibrated_mean(
+                group_values, group_uncertainty, weights, unsampled, controls, n_exact=game.n_targets
+            )
             base = base - weights @ base_gaps
 
         # Each group's R² counts by the variance that it had to explain.
@@ -193,10 +188,11 @@ class BackgroundGroups(Evaluator):
         return replace(
             attribution,
             values=values,
-            stderr=(variance + game.precision_variance(values)).sqrt(),
+            stderr=(uncertainty.squared_stderr() + game.precision_variance(values)).sqrt(),
             base=base,
             fidelity=explained.sum(0) / weighted_variances.sum(0).clamp_min(TINY),
             constant=attribution.constant.view(n_groups, -1).all(0),
+            uncertainty=uncertainty,
         )
 
     def _values_by_group(self, masks: Mapping[int, Tensor]) -> dict[int, Tensor]:
@@ -262,28 +258,7 @@ def _control_variates(grouping: _Grouping, backgrounds: Backgrounds, base_gaps: 
     """
     if backgrounds.covariates is None:
         return base_gaps
-    by_row = backgrounds.covariates(grouping.backgrounds) * grouping.weights_in_group[:, None]
-    n_covariates = by_row.shape[1]
-    if _GROUPS_PER_COVARIATE * n_covariates >= grouping.n_groups:
+    covariates = backgrounds.covariates(grouping.backgrounds)
+    if _GROUPS_PER_COVARIATE * covariates.shape[1] >= grouping.n_groups:
         return base_gaps
-    by_group = by_row.new_zeros(grouping.n_groups, n_covariates).index_add_(0, grouping.groups, by_row)
-    return torch.cat([base_gaps, by_group], 1)
-
-
-def _controlled_mean(group_values: Tensor, controls: Tensor) -> tuple[Tensor, Tensor]:
-    """The mean `[T, D]` of a sample of groups' values `[J, T, D]` and its variance, by control variates `[J, V]`.
-
-    The values are regressed on the controls, and the fit is read where the controls have their true mean, zero.
-    """
-    n_groups, n_controls = controls.shape
-    controls = controls / controls.square().mean(0).sqrt().clamp_min(TINY)
-    centred = controls - controls.mean(0)
-    pseudoinverse = torch.linalg.pinv(centred, rtol=_RANK_TOLERANCE)  # [V, J]
-    influence = 1 / n_groups - controls.mean(0) @ pseudoinverse  # [J]: each group's weight in the corrected mean
-
-    flat = group_values.flatten(1)
-    residuals = flat - flat.mean(0) - centred @ (pseudoinverse @ flat)
-    degrees_of_freedom = max(1, n_groups - n_controls - 1)
-    variance = influence.square() @ residuals.square() * n_groups / degrees_of_freedom
-    mean = influence @ flat
-    return mean.view_as(group_values[0]), variance.view_as(group_values[0])
+    return torch.cat([base_gaps, grouping.group_means(covariates)], 1)

@@ -1,17 +1,18 @@
 """From evaluated masks to attributions, by plain regression or through the surrogate."""
 
 from collections.abc import Callable, Sequence
+from operator import itemgetter
 
 from torch import Tensor
 
-from gpuxai.core.attribution import Attribution
 from gpuxai.core.checks import is_out_of_memory
 from gpuxai.core.evaluator import Game
 from gpuxai.core.features import Bins, Features
 from gpuxai.estimation import surrogate
 from gpuxai.estimation.distributions import AnyDistribution, BinDistribution
-from gpuxai.estimation.evaluated import EvaluatedSample
+from gpuxai.estimation.evaluated import EvaluatedSample, FittedAttribution
 from gpuxai.estimation.regression import Design, Fit, Regression, pad
+from gpuxai.estimation.uncertainty import Uncertainty
 
 ESTIMATORS = ("auto", "regression", "surrogate")
 
@@ -41,7 +42,7 @@ def attribute_samples(
     estimator: str,
     evaluated_samples: Sequence[EvaluatedSample],
     select: Select | None = None,
-) -> list[Attribution]:
+) -> list[FittedAttribution]:
     """Attribute each sample's game. Those that get the same estimator are solved together."""
     plain: list[int] = []
     refined: list[int] = []
@@ -51,7 +52,7 @@ def attribute_samples(
         else:
             plain.append(index)
 
-    attributions: dict[int, Attribution] = {}
+    attributions: dict[int, FittedAttribution] = {}
 
     def solve(indices: list[int], use_surrogate: bool) -> None:
         batch = [evaluated_samples[index] for index in indices]
@@ -69,7 +70,7 @@ def attribute_samples(
 
 def _attribute_batch(
     distribution: AnyDistribution, batch: Sequence[EvaluatedSample], use_surrogate: bool, select: Select | None
-) -> list[Attribution]:
+) -> list[FittedAttribution]:
     """Fit G samples at once on the device, padded to one shape, and then cut each one's result out on the CPU."""
     outputs = pad([evaluated.outputs for evaluated in batch])  # [G, M, T]
     design = Design.of([evaluated.sample for evaluated in batch], distribution.constrained, outputs.device)
@@ -92,7 +93,7 @@ def _attribute_batch(
     all_fidelity = regression.fidelity(outputs, fit.residuals).cpu().masked_fill(all_constant, 0)
     all_values = fit.values.cpu()
     all_bases = fit.base.cpu()
-    all_variances = fit.variance.cpu()
+    all_uncertainty = fit.uncertainty.map(Tensor.cpu)
 
     attributions = []
     for index, evaluated in enumerate(batch):
@@ -101,8 +102,9 @@ def _attribute_batch(
         features = slice(game.n_features)
         values = all_values[index, targets, features]
         constant = all_constant[index, targets]
+        uncertainty = all_uncertainty.map(itemgetter((index, targets, features)))
         # A feature that was not selected has a value of exactly zero, and no error.
-        variance = all_variances[index, targets, features] + game.precision_variance(values) * (values != 0)
+        variance = uncertainty.squared_stderr() + game.precision_variance(values) * (values != 0)
 
         fallback = None
         if refined is not None:
@@ -110,7 +112,7 @@ def _attribute_batch(
         elif use_surrogate:
             fallback = "memory ran out"
         attributions.append(
-            Attribution(
+            FittedAttribution(
                 values=values.clone(),
                 stderr=variance.sqrt(),
                 base=all_bases[index, targets].clone(),
@@ -119,6 +121,7 @@ def _attribute_batch(
                 estimator="surrogate" if use_surrogate and fallback is None else "regression",
                 stop="enumerated" if evaluated.sample.complete else "budget",
                 fallback=fallback,
+                uncertainty=uncertainty,
             )
         )
     return attributions
@@ -126,11 +129,12 @@ def _attribute_batch(
 
 def _keep_selected(regression: Regression, fit: Fit, games: Sequence[Game], select: Select) -> Fit:
     """Refit each input on its selected features. The weighted mean of the fitted outputs stays as it was."""
+    variances = fit.uncertainty.squared_stderr()
     selected_values = []
     selected_variances = []
     for index, game in enumerate(games):
         features = slice(game.n_features)
-        values, variance = select(game.features, fit.values[index, :, features], fit.variance[index, :, features])
+        values, variance = select(game.features, fit.values[index, :, features], variances[index, :, features])
         selected_values.append(values)
         selected_variances.append(variance)
     values = pad(selected_values)
@@ -140,6 +144,6 @@ def _keep_selected(regression: Regression, fit: Fit, games: Sequence[Game], sele
     return Fit(
         values=values,
         base=fit.base - dropped[:, 1],
-        variance=pad(selected_variances),
+        uncertainty=Uncertainty.known(pad(selected_variances)),
         residuals=fit.residuals + dropped,
     )

@@ -1,11 +1,13 @@
-"""A sample of masks together with the model's outputs on them, which is all that an estimator reads."""
+"""What an estimator reads, a sample of masks with the model's outputs on them, and what it returns."""
 
 from dataclasses import dataclass
 
 from torch import Tensor
 
+from gpuxai.core.attribution import Attribution
 from gpuxai.core.evaluator import Game
 from gpuxai.estimation.sampling import Sample
+from gpuxai.estimation.uncertainty import Uncertainty
 
 
 @dataclass(frozen=True)
@@ -20,3 +22,10 @@ class EvaluatedSample:
     @property
     def n_masks(self) -> int:
         return len(self.outputs)
+
+
+@dataclass(frozen=True, kw_only=True)
+class FittedAttribution(Attribution):
+    """An attribution that keeps what its error bars were made from, so that several can be averaged."""
+
+    uncertainty: Uncertainty  # [T, D]

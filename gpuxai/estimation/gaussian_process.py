@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from gpuxai.estimation.covariance import INITIAL_LOG_SCALES, Covariance, TrainingSet
-from gpuxai.estimation.regression import TINY
+from gpuxai.estimation.uncertainty import TINY
 
 # The numbers below are not derived. They are settings of the estimator, which was tuned as a whole on four of the
 # accuracy suite's twelve cases (docs/benchmarks.md).

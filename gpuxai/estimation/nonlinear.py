@@ -80,7 +80,8 @@ def interactions(sample: Sample, outputs: Tensor, most: int) -> tuple[Interactio
         stderrs = fit.variance[0, 0, n_features:].sqrt().tolist()
         if abs(values[-1]) <= z_by_chance * stderrs[-1] + negligible:
             break
-        accepted = list(map(Interaction, edges, values, stderrs))
+        widened_stderrs = fit.uncertainty.squared_stderr()[0, 0, n_features:].sqrt().tolist()
+        accepted = list(map(Interaction, edges, values, widened_stderrs))
 
     # An edge that only stood in for a later one has nothing left.
     remaining = [interaction for interaction in accepted if abs(interaction.value) > negligible]

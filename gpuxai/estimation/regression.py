@@ -17,15 +17,14 @@ bounded.
 """
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import cast
 
 import torch
 from torch import Tensor
 
 from gpuxai.estimation.sampling import Sample
-
-TINY = 1e-300  # a floor for float64 divisors, so that 0 / 0 gives 0
+from gpuxai.estimation.uncertainty import TINY, Sandwich, Uncertainty, pair_parts
 
 _BLOCK_ELEMENTS = {"cpu": 1 << 18, "cuda": 1 << 24}  # of masks in float64 at a time
 _LEAST_PAIRS_PER_BLOCK = 128
@@ -33,6 +32,7 @@ _JITTER = 1e-13  # of the Gram matrix's mean diagonal; it lets a singular one be
 # A pair whose determinant in `_leave_pair_out_by_leverage` is below this is taken to fix a slope all by itself.
 _INDISPENSABLE_DETERMINANT = 1e-6
 _LEAST_DETERMINANT = 1e-12  # a floor for that determinant as a divisor
+_UNDETERMINED_SHARE = 1e-4  # a slope counts as undetermined if the jitter, and not the masks, fixes this share of it
 
 
 def pad(tensors: Sequence[Tensor]) -> Tensor:
@@ -67,6 +67,7 @@ class Design:
     valid_rows: Tensor  # [G, M] bool: not padding
     valid_features: Tensor  # [G, D] bool: not padding
     constrained: bool  # the fit must pass through the outputs of the first pair
+    complementary: bool  # the masks of a pair are each other's complements, and not independent
 
     @staticmethod
     def of(samples: Sequence[Sample], constrained: bool, device: torch.device) -> "Design":
@@ -77,6 +78,7 @@ class Design:
             valid_rows=valid_flags([sample.masks.shape[0] for sample in samples], device),
             valid_features=valid_flags([sample.masks.shape[1] for sample in samples], device),
             constrained=constrained,
+            complementary=samples[0].keys is None,
         )
 
 
@@ -86,10 +88,14 @@ class Fit:
 
     values: Tensor  # [G, T, D]
     base: Tensor  # [G, T]
-    variance: Tensor  # [G, T, D]: of the values, from sampling the masks
+    uncertainty: Uncertainty  # [G, T, D]: of the values, from sampling the masks
     # [G, M, T]: each output less its prediction by the fit without its pair; or by the whole fit, if every possible
     # mask is in the sample.
     residuals: Tensor
+
+    @property
+    def variance(self) -> Tensor:
+        return self.uncertainty.variance
 
 
 class Regression:
@@ -109,7 +115,10 @@ class Regression:
         else:
             self._mean_mask = sum(self._weights[:, rows].mT @ masks for rows, masks in self._mask_blocks())  # [G, 1, D]
 
-        self._inverse_gram = _invert_gram(self._gram())  # [G, D, D]
+        gram, jitter = self._gram()
+        self._inverse_gram = _invert_gram(gram)  # [G, D, D]
+        # Where the masks leave a direction empty, the inverse is 1 / jitter along it.
+        self._undetermined_share = jitter * self._inverse_gram.diagonal(dim1=1, dim2=2)[:, None]  # [G, 1, D]
 
     def solve(self, outputs: Tensor) -> tuple[Tensor, Tensor]:
         """The values `[G, T, D]` and base `[G, T]` alone, which is quicker than `fit`."""
@@ -117,7 +126,7 @@ class Regression:
         return self._values_and_base(outputs, slopes)
 
     def fit(self, outputs: Tensor) -> Fit:
-        """The values and base, with held-out residuals and the sandwich variance.
+        """The values and base, with held-out residuals and the values' uncertainty.
 
         The slopes are a sum over rows of influence times output, so their error is the same sum over the residuals.
         Pairs are drawn independently, but the two masks of a pair are not. The variance is therefore the sum over
@@ -128,8 +137,9 @@ class Regression:
         root_mean_square = (self._weights.mT @ responses.square()).sqrt()  # [G, 1, T]
         is_sampled = (self.design.unsampled > 0).any(1)[:, None, None]  # [G, 1, 1]: some masks were not drawn
 
-        variance = torch.zeros_like(slopes)
+        sandwich = Sandwich(slopes, responses, root_mean_square, self.design.constrained)
         residuals = torch.empty_like(responses)
+        determinants = torch.empty_like(self._weights)
         for rows, x in self._design_blocks():
             weights = self._weights[:, rows]
             influence = x @ self._inverse_gram * weights  # [G, B, D]: how each row's output moves the slopes
@@ -137,6 +147,7 @@ class Regression:
             # An intercept is the weighted mean, so each row moves it by its weight.
             intercept_influence = torch.zeros_like(weights) if self.design.constrained else weights
             held_out, determinant = _leave_pair_out_by_leverage(in_sample, x, influence, intercept_influence)
+            determinants[:, rows] = determinant
 
             # A pair that alone fixes a slope is fitted exactly, and the fit without it does not exist. As its error
             # cannot be seen, assume that the line explains none of it: each residual is as large as a typical response.
@@ -144,16 +155,27 @@ class Regression:
             held_out = torch.where(indispensable, root_mean_square, held_out)
             residuals[:, rows] = torch.where(is_sampled, held_out, in_sample)
 
-            # In-sample residuals understate the error, and held-out ones overstate it. This scaling lies between
-            # them, as the HC2 correction for leverage does for single rows.
-            pair_sum, pair_difference = _sum_and_difference(held_out * determinant.clamp_min(0).sqrt())
+            # In-sample residuals understate the error, and held-out ones overstate it. The HC2 correction lies between
+            # them: it is the held-out residual times √(1 - leverage).
+            scaling = self._one_minus_leverage(determinant).sqrt()
+            pair_difference, pair_sum = pair_parts(held_out * scaling)
             # That scaling takes an indispensable pair's residuals to about zero. For the variance they are put back
             # with opposite signs, since it is mainly a pair's difference that moves the slopes.
             pair_difference = torch.where(indispensable[:, ::2], 2 * root_mean_square, pair_difference)
-            self._add_variance(variance, rows, influence, pair_sum, pair_difference)
+            unsampled = self.design.unsampled[:, rows.start // 2 : rows.stop // 2, None]
+            sandwich.add(influence, (pair_difference, pair_sum), unsampled)
 
+        is_drawn = self.design.valid_rows[:, 2::2, None]  # [G, M / 2 - 1, 1]: the pairs beside the ends
+        ends_are_indispensable = determinants[:, :2] < _INDISPENSABLE_DETERMINANT
+        uncertainty = sandwich.uncertainty(
+            n_pairs=is_drawn.sum(1, keepdim=True).double().clamp_min(1),
+            n_spare=(self._one_minus_leverage(determinants[:, 2::2]) * is_drawn).sum(1, keepdim=True),
+            end_residuals=torch.where(ends_are_indispensable, responses[:, :2], residuals[:, :2]),
+            end_leverage=1 - self._one_minus_leverage(determinants[:, :1]),
+        )
+        floor = torch.maximum(uncertainty.floor, self._undetermined_variance(outputs) * is_sampled)
         values, base = self._values_and_base(outputs, slopes)
-        return Fit(values, base, variance.clamp_min(0), residuals)
+        return Fit(values, base, replace(uncertainty, floor=floor), residuals)
 
     def output_change(self, value_change: Tensor) -> Tensor:
         """How the fitted outputs `[G, M, T]` move when `value_change` `[G, T, D]` is added to the values."""
@@ -184,10 +206,10 @@ class Regression:
             else:
                 yield rows, masks.sub_(self._mean_mask)
 
-    def _gram(self) -> Tensor:
+    def _gram(self) -> tuple[Tensor, Tensor]:
         """Σ w·x·xᵀ, `[G, D, D]`, filled in along the directions in which x is always zero, so that it has an inverse.
 
-        No x has a part in those directions, so filling them changes no slope.
+        No x has a part in those directions, so filling them changes no slope. Also returns the jitter, `[G, 1, 1]`.
         """
         n_inputs, _, n_features = self.design.masks.shape
         gram = self._weights.new_zeros((n_inputs, n_features, n_features))
@@ -202,7 +224,7 @@ class Regression:
             gram += scale * self._valid_features.mT * self._valid_features / self._n_features
         is_padding = 1 - self._valid_features
         diagonal.add_((scale * (is_padding + _JITTER))[:, 0])
-        return gram
+        return gram, scale * _JITTER
 
     def _responses(self, outputs: Tensor) -> Tensor:
         """From outputs to the y that is regressed, `[G, M, T]`."""
@@ -233,28 +255,20 @@ class Regression:
         mean_output = (self._weights.mT @ outputs)[:, 0]
         return slopes, mean_output - (slopes * self._mean_mask).sum(2)
 
-    def _add_variance(
-        self, variance: Tensor, rows: slice, influence: Tensor, residual_sum: Tensor, residual_difference: Tensor
-    ) -> None:
-        """Add a block's pairs to `variance` `[G, T, D]`. Their residuals come as sums and differences, `[G, B/2, T]`.
+    def _one_minus_leverage(self, determinant: Tensor) -> Tensor:
+        """From the determinants of `_leave_pair_out_by_leverage`.
 
-        For a pair with influences u and residuals r,
-
-            u₁·r₁ + u₂·r₂ = ½·(u₁ - u₂)(r₁ - r₂) + ½·(u₁ + u₂)(r₁ + r₂).
-
-        The square of that has three terms. Each is one matrix product over the pairs, so no `[G, B, T, D]` is made.
+        Complements fix the slopes in one direction together. Independent masks have one each, and so two such factors.
         """
-        # The finite-population correction: pairs of a size that was drawn in full add no variance.
-        unsampled = self.design.unsampled[:, rows.start // 2 : rows.stop // 2, None]
-        influence_sum, influence_difference = _sum_and_difference(influence)
+        determinant = determinant.clamp_min(0)
+        return determinant if self.design.complementary else determinant.sqrt()
 
-        def add(residual_product: Tensor, influence_product: Tensor, factor: float) -> None:
-            variance.baddbmm_(residual_product.mT, influence_product, alpha=factor)
-
-        add(unsampled * residual_difference * residual_difference, influence_difference * influence_difference, 0.25)
-        if not self.design.constrained:  # in a constrained fit u₂ = -u₁, so these two terms are zero
-            add(unsampled * residual_sum * residual_sum, influence_sum * influence_sum, 0.25)
-            add(unsampled * residual_sum * residual_difference, influence_sum * influence_difference, 0.5)
+    def _undetermined_variance(self, outputs: Tensor) -> Tensor:
+        """`[G, T, D]`. A slope that the masks leave open, as for a feature never hidden, may span all the outputs."""
+        shifted = (outputs - outputs[:, :1]) * self.design.valid_rows[:, :, None]
+        span = shifted.amax(1) - shifted.amin(1)  # [G, T]
+        share = self._undetermined_share
+        return span[:, :, None].square() * torch.where(share > _UNDETERMINED_SHARE, share, 0)
 
 
 def _invert_gram(gram: Tensor) -> Tensor:
@@ -266,13 +280,6 @@ def _invert_gram(gram: Tensor) -> Tensor:
     factor = torch.linalg.cholesky_ex(gram).L
     inverse_factor: Tensor = torch.linalg.solve_triangular(factor, identity, upper=False)
     return inverse_factor.mT @ inverse_factor
-
-
-def _sum_and_difference(rows: Tensor) -> tuple[Tensor, Tensor]:
-    """Of each pair's two rows: from `[G, B, ...]` to two of `[G, B / 2, ...]`."""
-    first = rows[:, ::2]
-    second = rows[:, 1::2]
-    return first + second, first - second
 
 
 def _partner(rows: Tensor) -> Tensor:

@@ -29,8 +29,9 @@ from gpuxai.estimation.distributions import sample_for
 from gpuxai.estimation.evaluated import EvaluatedSample
 from gpuxai.estimation.gaussian_process import GaussianProcess
 from gpuxai.estimation.links import Link
-from gpuxai.estimation.regression import TINY, Design, Fit, Regression
+from gpuxai.estimation.regression import Design, Fit, Regression
 from gpuxai.estimation.sampling import MaskDistribution
+from gpuxai.estimation.uncertainty import TINY, Uncertainty
 
 # Step 1.
 # The factorisation is cubic in the training rows. Later rows still count in step 3.
@@ -135,8 +136,9 @@ def refine(
     values = surrogate_fit.values + value_correction
     base = surrogate_fit.base + base_correction
 
-    # Step 4.
+    # Step 4. The error bars take the residuals' variance as it is widened for a small sample.
     variance = _variance(design, values, trust, residual_fit.variance, surrogate_fit.variance)
+    squared_stderr = _variance(design, values, trust, residual_fit.uncertainty.squared_stderr(), surrogate_fit.variance)
 
     # Step 5. A plain fit with no variance is exact, as it is for an additive game, and stays as it is.
     gain = 1 - _ratio_of_sums(variance, plain.variance)
@@ -145,7 +147,7 @@ def refine(
     fit = Fit(
         values=_blend(plain.values, values, share[:, :, None]),
         base=_blend(plain.base, base, share),
-        variance=_blend(plain.variance, variance, share[:, :, None]),
+        uncertainty=Uncertainty.known(_blend(plain.uncertainty.squared_stderr(), squared_stderr, share[:, :, None])),
         residuals=plain.residuals,  # fidelity says how well a line fits the game, whichever estimator found the line
     )
     return Refined(fit, share, surrogate.factorised, surrogate.saturated)
@@ -264,7 +266,7 @@ def _trust(design: Design, residual_fit: Fit) -> Tensor:
     training_share = (_MOST_TRAINING_ROWS / n_masks).clamp_max(1)  # N / M
     by_budget = 1 - half_trust_masks / (n_masks + half_trust_masks) * training_share
     # By the evidence, as in James-Stein shrinkage: a correction that stands out of its own noise shows a true bias.
-    noise_to_signal = _ratio_of_sums(residual_fit.variance, residual_fit.values.square())
+    noise_to_signal = _ratio_of_sums(residual_fit.uncertainty.squared_stderr(), residual_fit.values.square())
     by_evidence = 1 - _SIGNAL_TO_NOISE_FOR_TRUST * noise_to_signal
     return torch.maximum(by_budget, by_evidence)
 

@@ -11,6 +11,7 @@ from gpuxai.core.checks import number_above, whole_number
 from gpuxai.core.evaluator import Evaluator, Game
 from gpuxai.core.features import Features
 from gpuxai.core.method import UNLIMITED, BatchedMethod, Budgets, Needs, SamplingOptions
+from gpuxai.estimation.uncertainty import TINY, Uncertainty
 
 _BLOCK_ROWS = 4096
 
@@ -94,13 +95,30 @@ def _attribution(game: Game, masks: Tensor, outputs: Tensor) -> Attribution:
     hidden_mean_variance = (hidden_squares - kept_sum**2 / n_hidden) / n_hidden**2
     from_gap = (kept_mean_variance + hidden_mean_variance).clamp_min(0) * (n_hidden / n_masks) ** 2
     from_share = values**2 * n_kept / (n_hidden * n_masks)
+    end_gaps = game.ends - outputs.mean(0)
+    uncertainty = _uncertainty(from_gap + from_share, centred.cpu(), end_gaps.cpu(), n_kept, n_hidden)
     return Attribution(
         values=values,
-        stderr=(from_gap + from_share + game.precision_variance(values)).sqrt(),
+        stderr=(uncertainty.squared_stderr() + game.precision_variance(values)).sqrt(),
         base=outputs.mean(0).cpu(),
         constant=(~shifted.any(0) & (game.ends[0] == game.ends[1])).cpu(),
         estimator="sampling",
         stop="budget",
+    )
+
+
+def _uncertainty(variance: Tensor, centred: Tensor, end_gaps: Tensor, n_kept: Tensor, n_hidden: Tensor) -> Uncertainty:
+    """That of values `[T, D]` with this variance. Their outputs `[M, T]` and the ends' `[2, T]` are less the mean."""
+    squares = centred.square()
+    shares = squares / squares.sum(0).clamp_min(TINY)
+    # What a value's variance gains from one mask whose centred output is 1.
+    from_one_mask = n_hidden / (n_kept * len(centred) ** 2)  # [D]
+    return Uncertainty(
+        variance=variance,
+        # A cell's variance is known no better than that of all the outputs, nor than its rarer side allows.
+        inverse_degrees=shares.square().sum(0)[:, None] + 1 / torch.minimum(n_kept, n_hidden),
+        missed_draw=squares.amax(0)[:, None] * from_one_mask,
+        floor=end_gaps.square().amax(0)[:, None] * from_one_mask,  # masks like the ends may be too rare to be drawn
     )
 
 
