@@ -27,7 +27,7 @@ class LastOperation(TorchDispatchMode):
     """Follows which tensors hold the result of a linear layer, and which that of a sigmoid or softmax."""
 
     def __init__(self) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self._kinds: dict[int, ScoreKind] = {}  # by the address of a tensor's memory, which its views share
         self._recent: deque[tuple[Tensor, ScoreKind]] = deque(maxlen=_MOST_RECENT)
 

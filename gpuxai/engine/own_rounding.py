@@ -1,5 +1,6 @@
 """The rounding error of a model that is given in 16 bits, which its error bars must include."""
 
+import math
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
@@ -10,36 +11,51 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_map
 
+from gpuxai.core.method import Needs
 from gpuxai.engine import cost
 from gpuxai.engine.batches import Batcher, Runner
 from gpuxai.engine.precision import measure_errors
-from gpuxai.engine.probe import Probe
+from gpuxai.engine.probe import FULL_PROBE_BUDGET, Probe, probe_masks
 
 _HALF_DTYPES = (torch.float16, torch.bfloat16)
 _MOST_ERROR = 1.0  # as a share of the outputs' spread: by then, the outputs are all rounding
 
 
 def with_own_rounding(
-    probes: Sequence[Probe], half: torch.dtype, runner: Runner, batcher: Batcher, with_empty_mask: bool
+    probes: Sequence[Probe], half: torch.dtype, runner: Runner, batcher: Batcher, needs: Needs
 ) -> list[Probe]:
-    """The probes, each with the error of the model as given, measured by running their masks again in float32."""
+    """The probes, each with the error of the model as given, measured against the same masks in float32."""
+    if needs.reads != "outputs":  # such methods have no error bars
+        return [replace(probe, own_half=half) for probe in probes]
 
-    def widened(batch: Any, n_rows: int) -> Tensor:
+    masks = [probe_masks(probe.game.n_features, FULL_PROBE_BUDGET) for probe in probes]
+    scores = batcher.scores(runner, [probe.masker for probe in probes], masks)
+    samples = [
+        replace(probe, masks=probe_rows, outputs=probe.readout(probe_scores))
+        for probe, probe_rows, probe_scores in zip(probes, masks, scores, strict=True)
+    ]
+    errors = [0.0] * len(probes)
+    with suppress(RuntimeError, TypeError):  # a model with kernels of its own may need its 16 bits
+        errors = measure_errors(_in_float32(runner), samples, batcher, needs.sums_to_difference)
+
+    measured = []
+    for probe, sample, error in zip(probes, samples, errors, strict=True):
+        # No error at all means that the model stayed in 16 bits, as TorchScript and its own autocast do.
+        error = error or _one_rounding(sample.outputs, half)
+        # A few masks may all be ones where the output is saturated, so the type's own epsilon is added.
+        error = min(math.hypot(error, torch.finfo(half).eps), _MOST_ERROR)
+        game = replace(probe.game, precision_error=error)
+        measured.append(replace(probe, game=game, own_half=half, n_evals=probe.n_evals + 2 * len(sample.masks)))
+    return measured
+
+
+def _in_float32(runner: Runner) -> Runner:
+    def forward(batch: Any, n_rows: int) -> Tensor:
         with cost.uncompiled(), _InFloat32():
             return runner.forward(batch, n_rows)
 
-    errors = [0.0] * len(probes)
-    with suppress(RuntimeError, TypeError):  # a model with kernels of its own may need its 16 bits
-        wide_runner = Runner(widened, replace(runner.format, dtype=runner.format.dtype and torch.float32))
-        errors = measure_errors(wide_runner, probes, batcher, with_empty_mask)
-
-    measured = []
-    for probe, error in zip(probes, errors, strict=True):
-        # No error at all means that the model stayed in 16 bits, as TorchScript and its own autocast do.
-        error = min(error or _one_rounding(probe.outputs, half), _MOST_ERROR)
-        game = replace(probe.game, precision_error=error)
-        measured.append(replace(probe, game=game, own_half=half, n_evals=probe.n_evals + len(probe.masks)))
-    return measured
+    dtype = None if runner.format.dtype is None else torch.float32
+    return Runner(forward, replace(runner.format, dtype=dtype))
 
 
 def _one_rounding(outputs: Tensor, half: torch.dtype) -> float:

@@ -26,6 +26,7 @@ _KEPT_SHARES = (0.4, 0.9)  # the probe's masks keep from this share of the featu
 _LEAST_PARTIAL_MASKS = 2
 _MOST_PARTIAL_MASKS = 10
 _BUDGET_PER_EXTRA_MASK = 200
+FULL_PROBE_BUDGET = _MOST_PARTIAL_MASKS * _BUDGET_PER_EXTRA_MASK  # at which a probe has all of its masks
 
 
 @dataclass(frozen=True)

@@ -70,8 +70,7 @@ class Prober:
         names = column_names(class_names, inputs[0].scores.shape[1], self._options.unnamed_column)
         probes = [self._read_best_fill(input, names, needs, observed) for input in inputs]
         if observed.half is not None:
-            runner = self.as_given.runner()
-            probes = with_own_rounding(probes, observed.half, runner, self._batcher, needs.sums_to_difference)
+            probes = with_own_rounding(probes, observed.half, self.as_given.runner(), self._batcher, needs)
         return self._with_mean_bases(probes), observed
 
     def accepted_forms(self, maskers: Sequence[DeviceMasker]) -> tuple[list[DeviceMasker], int]:

@@ -22,7 +22,7 @@ def membership(predicted: Any, labels: Sequence[Any]) -> Array:
             f"The model predicted {predicted[~is_known].tolist()[0][0]!r}, which is not one of its classes, "
             f"{list(labels)[:20]}. Pass a function that gives a score for each class."
         )
-    return is_member.astype(np.float64)
+    return np.asarray(is_member, np.float64)
 
 
 def check_not_labels(predicted: Any) -> None:

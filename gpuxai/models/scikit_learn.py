@@ -56,7 +56,7 @@ class EstimatorModel(FunctionModel):
     @property
     def _classes(self) -> Any:
         """An array of the classes or clusters; or a list of arrays, with several outputs; or None."""
-        if hasattr(self.estimator, "classes_"):
+        if self.is_classifier:
             classes = self.estimator.classes_
             has_several_outputs = isinstance(classes, list) and isinstance(classes[0], np.ndarray)
             return classes if has_several_outputs else np.asarray(classes)
@@ -87,7 +87,8 @@ class EstimatorModel(FunctionModel):
 
     @property
     def is_classifier(self) -> bool:
-        return hasattr(self.estimator, "classes_")
+        classes = getattr(self.estimator, "classes_", None)
+        return classes is not None and len(classes) > 0  # CatBoost's regressors have an empty list
 
     @property
     def labels(self) -> list[Any] | None:
