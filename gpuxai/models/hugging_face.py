@@ -1,5 +1,6 @@
 """Hugging Face's models and pipelines, whose configuration says what they read and what they give."""
 
+import inspect
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, cast
@@ -35,6 +36,14 @@ def class_names_of(config: Any) -> list[str]:
     return [config.id2label[index] for index in range(config.num_labels)]
 
 
+def _takes_attention_mask(model: Any) -> bool:
+    """A few of Hugging Face's own architectures, such as FNet, have no use for one."""
+    if not type(model).__module__.startswith("transformers."):
+        return True
+    parameters = inspect.signature(model.forward).parameters.values()
+    return any(each.name == "attention_mask" or each.kind is each.VAR_KEYWORD for each in parameters)
+
+
 class HuggingFaceModel(FunctionModel):
     """Any callable with a Hugging Face configuration."""
 
@@ -51,6 +60,7 @@ class HuggingFaceModel(FunctionModel):
             self.known_kind = _KINDS.get(self._setting("problem_type"), ScoreKind.LOGITS)
         if classifies_texts and self._setting("pad_token_id") is None:
             self.max_batch_size = 1  # a decoder finds each row's last token by the padding, or refuses a larger batch
+        self._takes_attention_mask = _takes_attention_mask(function)
         self.text_input = TextInput(
             needs_tokenizer=hasattr(self._config, "vocab_size"),
             max_positions=self._max_positions(),
@@ -78,6 +88,8 @@ class HuggingFaceModel(FunctionModel):
     def call(self, function: Callable[..., Any], batch: Any) -> Any:
         # A mapping is what a tokenizer or a processor makes. Every model of Hugging Face's own has a model_type.
         if isinstance(batch, Mapping) and self._setting("model_type") is not None:
+            if not self._takes_attention_mask:  # the probe then finds that it feels padding, and gives it none
+                batch = {keyword: value for keyword, value in batch.items() if keyword != "attention_mask"}
             return function(**batch)
         return super().call(function, batch)
 

@@ -161,10 +161,9 @@ def own_column_names(names: Any) -> list[str] | None:
 
 def _estimator_type(estimator: Any) -> str | None:
     """As scikit-learn names it: "classifier", "regressor", "clusterer", "outlier_detector" or "density_estimator"."""
-    kind = None
-    if hasattr(estimator, "get_params") and hasattr(estimator, "__sklearn_tags__"):
+    kind: str | None = getattr(estimator, "_estimator_type", None)  # before scikit-learn 1.6, and in other libraries
+    if kind is None and hasattr(estimator, "get_params") and hasattr(estimator, "__sklearn_tags__"):
         kind = estimator.__sklearn_tags__().estimator_type
-    kind = kind or getattr(estimator, "_estimator_type", None)
     return "density_estimator" if kind == "DensityEstimator" else kind
 
 
