@@ -10,7 +10,7 @@ from typer.testing import CliRunner
 
 import gpuxai
 from gpuxai.cli import app
-from gpuxai.io.documents import read_table
+from gpuxai.io.table_files import read_table
 from tests.models import lender, loans, sentiment
 
 CLEAN = 'age,rate,town\n30,1.5,Köln\n41,,"a, b"\n'
@@ -31,6 +31,8 @@ def command(*words):
         "age;rate;town\r\n30;1,5;Köln\r\n;;\r\n41;;a, b\r\n",
         "age;rate;town\n30;1.5;Köln\n41;;a, b\n",
         "age\trate\ttown\n30\t1.5\tKöln\n41\t\ta, b\n",
+        "sep=;\nage;rate;town\n30;1,5;Köln\n41;;a, b\n",
+        '"Loans, March",\n\nage,rate,town,\n30,1.5,"Köln"  ,\n41,,"a, b" ,\n',
         ',age,rate,town\n0,30,"1,5",Köln\n1,41,,"a, b"\n',
     ],
 )
@@ -48,8 +50,7 @@ def test_a_csv_as_it_is_really_saved(saved, tmp_path):
         (b"a,b\n", "no rows"),
         (b"a,b\n1,2,3\n", "Line 2"),
         (b"a,a\n1,2\n", "name of its own"),
-        (b"1.5,2\n1,2\n", "name of its own"),
-        (b"sep=;\na;b\n1;2\n", "Remove that line"),
+        (b"0,1\n1,2\n", "name of its own"),
         (b"a;b\n1,234;2\n", "decimals or thousands"),
         (b"a;b\n1.234;2,5\n", "decimals or thousands"),
     ],
@@ -62,8 +63,8 @@ def test_an_unclear_csv_names_its_cause(saved, cause, tmp_path):
 
 def test_a_cell_that_should_be_a_number_is_named(tmp_path):
     (tmp_path / "saved.csv").write_text("a,b\n1,x\n#DIV/0!,y\n")
-    with pytest.raises(ValueError, match="row 1 has '#DIV/0!'"):
-        read_table(tmp_path / "saved.csv", numbers=["a"])
+    with pytest.raises(ValueError, match=r"Line 3 .* has '#DIV/0!' in column 'a'"):
+        gpuxai.run(gpuxai.TabularExplainer(len, pd.DataFrame({"a": [0]})), tmp_path / "saved.csv", tmp_path / "out")
 
 
 def test_explain_takes_a_row_and_a_text(tmp_path, monkeypatch):

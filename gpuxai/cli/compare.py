@@ -30,6 +30,7 @@ def compare(
     n_segments: opt.NSegments = None,
     fill: opt.Fill = None,
     output: opt.Output = None,
+    scores: opt.Scores = None,
     precision: opt.Precision = None,
     batch_size: opt.BatchSize = None,
 ) -> None:
@@ -38,7 +39,7 @@ def compare(
     It reports each one's faithfulness, stability, model calls and time.
     """
     from gpuxai.io.folder import Folder
-    from gpuxai.io.images import read_image
+    from gpuxai.io.images import open_image
     from gpuxai.methods import resolve
     from gpuxai.plots.canvas import check_figure_path
 
@@ -53,8 +54,8 @@ def compare(
     files = [file for file in files if file.name != _FIGURE.name]  # left in the folder by an earlier comparison
     opt.check_distinct(files, [out, csv])
     for file in files:
-        read_image(file)
-    explainer = explainer_for(context.params, "image")
+        open_image(file)
+    explainer = explainer_for(context.params, ["image"])
     wanted = opt.parse_targets([target] if target else None, explainer)
     comparison = gpuxai.audit.compare(
         explainer, files, chosen, target=wanted[0] if wanted else None, budget=budget, seed=seed

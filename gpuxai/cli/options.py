@@ -36,19 +36,23 @@ Fill = Annotated[
     str | None,
     Option(
         metavar="NAME",
-        help="mean (default), segment_mean, blur, inpaint, drop, or a CSS colour. For text, delete (default) or mask.",
+        help="auto (default: the mean colour, or a neutral one where that hides too little), mean, segment_mean, "
+        "blur, inpaint, drop, or a CSS colour. For text, delete (default) or mask.",
     ),
 ]
 Features = Annotated[str | None, Option(metavar="NAME", help="Of a text: words (default), tokens, sentences or bag.")]
-Column = Annotated[str | None, Option(metavar="NAME", help="The column of a CSV that holds texts to explain.")]
+Column = Annotated[str | None, Option(metavar="NAME", help="The column of a CSV or .jsonl that holds the texts.")]
 Background = Annotated[
-    Path | None, Option(metavar="CSV", help="Rows that stand in for hidden columns. Default: the input's own.")
+    Path | None, Option(metavar="FILE", help="Rows that stand in for hidden columns. Default: the input's own.")
 ]
 NBackground = Annotated[int | None, Option(metavar="N", help="Summarise the background as this many rows.")]
 Drop = Annotated[
     list[str] | None, Option(metavar="COLUMN", help="One that the model does not take, such as a label; repeatable.")
 ]
 Output = Annotated[str | None, Option(metavar="NAME", help="probability (default), raw, sigmoid or log_odds.")]
+Scores = Annotated[
+    str | None, Option(metavar="NAME", help="logits or probabilities: what the model returns, if that cannot be told.")
+]
 Precision = Annotated[str | None, Option(metavar="NAME", help="auto (default), full, bfloat16 or float16.")]
 BatchSize = Annotated[int | None, Option(metavar="N", help="Inputs per forward pass. Default: chosen for you.")]
 Compile = Annotated[bool, Option("--compile", help="Use torch.compile: slow to start, then faster.")]
@@ -63,10 +67,19 @@ def check_distinct(inputs: Sequence[Path], outputs: Sequence[Path]) -> None:
 
 
 def parse_targets(targets: list[str] | None, explainer: Any) -> list[int | str] | None:
-    """A number is an index, unless it is the label of an estimator's class."""
-    labels = explainer.class_names if explainer.adapter.labels else ()
-    parsed: list[int | str] = []
-    for target in targets or ():
-        is_index = re.fullmatch(r"-?[0-9]+", target) and target not in labels
-        parsed.append(int(target) if is_index else target)
-    return parsed or None
+    """A number is an index, unless it is the label of a classifier's class."""
+    return [_parse_target(target, explainer) for target in targets or ()] or None
+
+
+def _parse_target(target: str, explainer: Any) -> int | str:
+    from gpuxai.core.targets import column_of_number
+
+    labels = explainer.adapter.labels
+    if not re.fullmatch(r"-?[0-9]+", target) or (labels and target in explainer.class_names):
+        return target
+    number = int(target)
+    try:
+        column_of_number(number, labels)
+    except ValueError:  # it is also another class's index, and a command line has no other way to give a label
+        return str(explainer.class_names[labels.index(number)])
+    return number

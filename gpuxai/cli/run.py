@@ -10,7 +10,8 @@ from typer import Argument, Context, Exit, Option
 
 import gpuxai
 from gpuxai.cli import options as opt
-from gpuxai.cli.models import explainer_for, kind_of
+from gpuxai.cli.kinds import possible_kinds
+from gpuxai.cli.models import explainer_for
 
 SOME_FAILED = 3  # 1 is an error that stopped the run, and 2 a misused option
 
@@ -19,7 +20,9 @@ def run(
     context: Context,
     source: Annotated[
         Path,
-        Argument(metavar="INPUTS", help="A folder of images or texts, a text file with one on each line, or a CSV."),
+        Argument(
+            metavar="INPUTS", help="A folder of images or texts, a file with a text on each line, a CSV or a .jsonl."
+        ),
     ],
     model: opt.Model,
     out: Annotated[Path, Option(metavar="DIR", help="Where the results are kept.")],
@@ -38,6 +41,7 @@ def run(
     n_background: opt.NBackground = None,
     drop: opt.Drop = None,
     output: opt.Output = None,
+    scores: opt.Scores = None,
     precision: opt.Precision = None,
     batch_size: opt.BatchSize = None,
     compile: opt.Compile = False,
@@ -53,8 +57,7 @@ def run(
     from gpuxai.plots.text import printable
 
     Request.of(method, budget, tolerance, seed)  # both before the model is fetched
-    kind = kind_of(source, column, several=True)
-    explainer = explainer_for(context.params, kind)
+    explainer = explainer_for(context.params, possible_kinds(source, column, several=True))
     result = gpuxai.run(
         explainer,
         source,

@@ -3,7 +3,7 @@
 import hashlib
 import os
 import stat
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -20,22 +20,75 @@ class _Stamp(NamedTuple):
     modified_ns: int
 
 
-class Folder:
-    """The inputs of a run that are files. Each is named by its path relative to the folder.
+def file_digest(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+class Files:
+    """The inputs of a run that are files. Each is named by its path, which is absolute or relative to `path`.
+
+    Args:
+        unit: what messages call one input: "image" or "text".
+    """
+
+    def __init__(self, path: Path, names: Iterable[str], unit: str) -> None:
+        self.path = path
+        self.unit = unit
+        self._names = list(dict.fromkeys(names))
+        self._stamps_when_fetched: dict[str, _Stamp | None] = {}
+
+    def names(self) -> list[str]:
+        return self._names
+
+    def fetch(self, name: str) -> Any:
+        """The path of a file that is about to be read. Its stamp is noted, so that `describe` can see any change."""
+        self._stamps_when_fetched[name] = self._stamp(name)
+        return self.path / name
+
+    def describe(self, name: str) -> dict[str, Any]:
+        """What is saved beside the result of a file that was fetched, for `has_changed`."""
+        digest = file_digest(self.path / name)
+        stamp = self._stamps_when_fetched[name]
+        if stamp is None or self._stamp(name) != stamp:
+            raise OSError("The file changed while it was being explained. Run again once it is complete.")
+        return {"name": name, "size": stamp.size, "modified_ns": stamp.modified_ns, "sha256": digest}
+
+    def has_changed(self, source: Mapping[str, Any]) -> bool:
+        """Whether a file differs from what `describe` gave.
+
+        Its content is read only if its size or time differs, as the time does after a copy.
+        """
+        name = source["name"]
+        self._stamps_when_fetched[name] = self._stamp(name)
+        if self._stamps_when_fetched[name] == (source.get("size"), source.get("modified_ns")):
+            return False
+        try:
+            return bool(self.describe(name)["sha256"] != source["sha256"])
+        except OSError:  # the result stands until the file can be read and proves different
+            return False
+
+    def _stamp(self, name: str) -> _Stamp | None:
+        try:
+            status = (self.path / name).stat()
+        except OSError:
+            return None
+        return _Stamp(status.st_size, status.st_mtime_ns)
+
+
+class Folder(Files):
+    """The files in a folder, at any depth.
 
     Args:
         suffixes: the endings, in lower case, of the files that are inputs.
-        unit: what messages call one input: "image" or "text".
     """
 
     def __init__(self, path: Path, suffixes: Collection[str] = IMAGE_SUFFIXES, unit: str = "image") -> None:
         if not path.is_dir():
             hint = f"For one {unit}, use explain." if path.exists() else "Check the path."
             raise NotADirectoryError(f"There is no folder {str(path)!r}. {hint}")
-        self.path = path
-        self.unit = unit
+        super().__init__(path, (), unit)
         self._suffixes = suffixes
-        self._stamps_when_fetched: dict[str, _Stamp | None] = {}
 
     def found(self) -> list[str]:
         """The names of the inputs at any depth, sorted. Links are followed, and hidden files and folders skipped.
@@ -54,34 +107,6 @@ class Folder:
             )
         return names
 
-    def fetch(self, name: str) -> Path:
-        """The path of a file that is about to be read. Its stamp is noted, so that `describe` can see any change."""
-        self._stamps_when_fetched[name] = self._stamp(name)
-        return self.path / name
-
-    def describe(self, name: str) -> dict[str, Any]:
-        """What is saved beside the result of a file that was fetched, for `has_changed`."""
-        with (self.path / name).open("rb") as file:
-            digest = hashlib.file_digest(file, "sha256").hexdigest()
-        stamp = self._stamps_when_fetched[name]
-        if stamp is None or self._stamp(name) != stamp:
-            raise OSError("The file changed while it was being explained. Run again once it is complete.")
-        return {"name": name, "size": stamp.size, "modified_ns": stamp.modified_ns, "sha256": digest}
-
-    def has_changed(self, source: Mapping[str, Any]) -> bool:
-        """Whether a file differs from what `describe` gave.
-
-        Its content is read only if its size or time differs, as the time does after a copy.
-        """
-        name = source["name"]
-        self.fetch(name)
-        if self._stamps_when_fetched[name] == (source.get("size"), source.get("modified_ns")):
-            return False
-        try:
-            return bool(self.describe(name)["sha256"] != source["sha256"])
-        except OSError:  # the result stands until the file can be read and proves different
-            return False
-
     def _walk(self, directory: Path, prefix: str, ancestors: frozenset[Path]) -> list[str]:
         """The names under a directory. A link back to one of its `ancestors` would be a loop, and is left out."""
         names = []
@@ -99,10 +124,3 @@ class Folder:
             except OSError:
                 names.append(prefix + entry)
         return names
-
-    def _stamp(self, name: str) -> _Stamp | None:
-        try:
-            status = (self.path / name).stat()
-        except OSError:
-            return None
-        return _Stamp(status.st_size, status.st_mtime_ns)

@@ -1,17 +1,21 @@
-"""What a run explains: the files of a folder, or the lines or rows of one file or table."""
+"""What a run explains: the files of a folder, the lines or rows of one file, or a collection in memory."""
 
-import hashlib
-import json
+import functools
 import os
+import sys
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, Protocol
 
 from gpuxai.explainers.explainer import Explainer
-from gpuxai.io import documents
-from gpuxai.io.arrays import as_array, is_frame, plain, records
-from gpuxai.io.folder import IMAGE_SUFFIXES, Folder
+from gpuxai.io.documents import TEXT_SUFFIXES
+from gpuxai.io.folder import IMAGE_SUFFIXES, Files, Folder
+from gpuxai.io.sheet import ColumnType
+from gpuxai.io.table_files import read_rows
+from gpuxai.io.text_files import read_texts
 from gpuxai.maskers import Image, Table, Text
+from gpuxai.runs.entries import Entries, by_position, column_entries, row_entries
+from gpuxai.runs.items import DatasetFiles, Images, Listed, comparable, row_content
 
 
 class Inputs(Protocol):
@@ -28,76 +32,105 @@ class Inputs(Protocol):
     def has_changed(self, source: Mapping[str, Any]) -> bool: ...
 
 
-class Listed:
-    """Texts or rows, each named by its position, counting from 0."""
-
-    def __init__(self, entries: list[Any], unit: str, columns: list[Any] | None = None) -> None:
-        if not entries:
-            raise ValueError(f"There is no {unit} to explain. Give at least one.")
-        self.unit = unit
-        self._entries = entries
-        self._columns = columns  # of a row, those that the model reads
-
-    def names(self) -> list[str]:
-        return list(map(str, range(len(self._entries))))
-
-    def fetch(self, name: str) -> Any:
-        return self._entries[int(name)]
-
-    def describe(self, name: str) -> dict[str, Any]:
-        entry = self.fetch(name)
-        if self._columns is not None:
-            cells = [entry.get(column) for column in self._columns] if hasattr(entry, "keys") else as_array(entry).flat
-            entry = [_comparable(cell) for cell in cells]
-        return {"name": name, "sha256": hashlib.sha256(json.dumps(entry, default=str).encode()).hexdigest()}
-
-    def has_changed(self, source: Mapping[str, Any]) -> bool:
-        return bool(self.describe(source["name"])["sha256"] != source["sha256"])
-
-
-def _comparable(cell: Any) -> Any:
-    """A cell in a form that does not depend on its column's dtype, so that 1.0 is 1."""
-    cell = plain(cell)
-    return int(cell) if isinstance(cell, float) and cell.is_integer() else cell
-
-
 def inputs_for(explainer: Explainer, given: Any, column: str | None = None) -> Inputs:
     """Read what a run is given as the explainer's kind of input."""
-    path = Path(given) if isinstance(given, str | os.PathLike) else None
-    is_csv = path is not None and path.suffix.lower() in documents.TABLE_SUFFIXES
-    if column is not None and not (is_csv and isinstance(explainer.masker, Text)):
-        raise ValueError("column names the texts in a CSV file, for a model of text. Leave it out here.")
-    if isinstance(explainer.masker, Image):
-        return Folder(Path(given), IMAGE_SUFFIXES, "image")
-    if isinstance(explainer.masker, Table):
-        return _rows(explainer.masker, given if path is None else _read_like_background(explainer.masker, path))
-    if not isinstance(explainer.masker, Text):
+    masker = explainer.masker
+    if not isinstance(masker, Image | Text | Table):
         raise TypeError(
             "A run takes images, texts or rows, as it must be able to tell when an input has changed. "
             "With a masker of your own, use explain_many, and save each explanation."
         )
-    if path is None:
-        return Listed(list(given), "text")
-    if is_csv:
-        return Listed(documents.read_column(path, column), "text")
+    if isinstance(masker, Table) and column is not None:
+        raise ValueError("column names the texts in a table, and this model takes whole rows. Leave it out here.")
+    if isinstance(given, str | os.PathLike):
+        return _from_path(masker, Path(given), column)
+    if isinstance(masker, Image):
+        return _images(masker, given, column)
+    if isinstance(masker, Text):
+        return _texts(masker, column_entries(given, column, "text"))
+    return _rows(masker, given)
+
+
+def _from_path(masker: Image | Text | Table, path: Path, column: str | None) -> Inputs:
+    if column is not None and (isinstance(masker, Image) or os.path.isdir(path)):
+        raise ValueError("column names the texts in a CSV or JSON Lines file. Leave it out here.")
+    if isinstance(masker, Image):
+        return Folder(path, IMAGE_SUFFIXES, "image")
+    if not os.path.exists(path):
+        raise FileNotFoundError(f"There is no file {str(path)[:200]!r}. Check the path. For one input, use explain.")
+    if isinstance(masker, Table):
+        return _rows_of_file(masker, path)
     if path.is_dir():
-        return Folder(path, documents.TEXT_SUFFIXES, "text")
-    lines = documents.read_text(path).split("\n")
-    return Listed([line.strip() for line in lines if line.strip()], "text")
+        return Folder(path, TEXT_SUFFIXES, "text")
+    texts = read_texts(path, column)
+    return Listed(by_position(texts), "text", texts.__getitem__)
 
 
-def _read_like_background(table: Table, path: Path) -> Any:
-    """A CSV file as a DataFrame, with the background's column names and its kinds of value."""
-    columns = table.background.schema.columns
-    texts = [str(column.name) for column in columns if column.holds_text]
-    numbers = [str(column.name) for column in columns if column.levels is None]
-    frame = documents.read_table(path, texts, numbers)
-    return frame.rename(columns={str(column.name): column.name for column in columns})
+def _images(masker: Image, given: Any, column: str | None) -> Inputs:
+    # Unless torchvision's datasets have been imported, this cannot be one. A subclass may give other entries.
+    if type(given) is getattr(sys.modules.get("torchvision.datasets"), "ImageFolder", None) and column is None:
+        return DatasetFiles(given)
+    masker.check_several(given)
+    entries = column_entries(given, column, "image")
+    are_paths = isinstance(entries.values, list | tuple) and all(map(_is_path, entries.values))
+    if are_paths and entries.values and not isinstance(given, Mapping):
+        return Files(Path(), [Path(path).as_posix() for path in entries.values], "image")
+    return Images(entries, functools.partial(_without_label, masker))
 
 
-def _rows(table: Table, rows: Any) -> Listed:
+def _texts(masker: Text, entries: Entries) -> Inputs:
+    given = [entries.values[index] for index in range(len(entries.names))]
+    texts = [_without_label(masker, entry) for entry in given]
+    return Listed(Entries(entries.names, texts), "text", given.__getitem__)
+
+
+def _rows(table: Table, given: Any) -> Inputs:
+    names = _column_names(table)
+    entries = row_entries(given, names)
+    rows = [_without_label(table, entries.values[index]) for index in range(len(entries.names))]
+    return Listed(Entries(entries.names, rows), "row", lambda index: row_content(rows[index], names))
+
+
+def _rows_of_file(table: Table, path: Path) -> Inputs:
+    if path.is_dir():
+        raise IsADirectoryError(f"{str(path)!r} is a folder, and this model takes rows. Give one CSV file.")
+    rows, written = read_rows(path, _column_types(table), named=_column_names(table) is not None)
+    return Listed(by_position(rows), "row", lambda index: comparable(written[index]))
+
+
+def _column_names(table: Table) -> list[Any] | None:
+    """The names by which a row is aligned, or None if it is read in order."""
+    if table.is_sparse:
+        return list(table.feature_names)
     schema = table.background.schema
-    names = [column.name for column in schema.columns]
-    if not is_frame(rows):
-        return Listed(list(rows), "row", names)
-    return Listed(list(records(rows)), "row", names if schema.named else list(rows.columns))
+    return list(schema.names) if schema.named else None
+
+
+def _column_types(table: Table) -> dict[Any, ColumnType]:
+    if table.is_sparse:
+        return dict.fromkeys(table.feature_names, ColumnType("float"))
+    types = {}
+    for column, numbers in zip(table.background.schema.columns, table.background.data.T, strict=True):
+        sizes = numbers[numbers.isfinite() & (numbers != 0)].abs()
+        holds_amounts = len(sizes) > 0 and not column.known_values  # and no codes
+        magnitudes = (float(sizes.min()), float(sizes.max())) if holds_amounts else None
+        types[column.name] = ColumnType(column.kind, column.known_values, column.has_missing, magnitudes)
+    return types
+
+
+def _without_label(masker: Image | Text | Table, entry: Any) -> Any:
+    """The input in a pair or mapping, as `explain_many` finds it."""
+    if not isinstance(entry, tuple | list | Mapping):
+        return entry
+    if isinstance(masker, Text) and not isinstance(entry, Mapping) and len(entry) > 2:
+        raise ValueError(f"An entry holds {len(entry)} values, and not a text or (text, label). Give the texts alone.")
+    source = masker.source([entry], None, False)
+    tickets = list(source)
+    if len(tickets) != 1:
+        raise ValueError(f"An entry holds a batch of {len(tickets)} inputs. Give them one by one.")
+    input, _ = source.fetch(tickets[0])
+    return input
+
+
+def _is_path(entry: Any) -> bool:
+    return isinstance(entry, str | os.PathLike)

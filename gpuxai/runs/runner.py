@@ -8,6 +8,8 @@ from contextlib import ExitStack, closing
 from pathlib import Path
 from typing import Any
 
+from torch.utils.data import Dataset
+
 from gpuxai.core.checks import one_line, whole_number
 from gpuxai.core.explanation import Explanation
 from gpuxai.core.method import Method
@@ -18,7 +20,7 @@ from gpuxai.explainers.request import Request
 from gpuxai.runs.inputs import Inputs, inputs_for
 from gpuxai.runs.processes import process_group
 from gpuxai.runs.reader import Run
-from gpuxai.runs.resuming import check_model, check_settings, pending_names
+from gpuxai.runs.resuming import Resumption
 from gpuxai.runs.settings import describe
 from gpuxai.runs.store import Store
 
@@ -47,10 +49,11 @@ def run(
     The other options are those of `explain` and `explain_many`.
 
     Args:
-        inputs: a folder of images or text files, a file with a text on each line, a CSV file, a list of texts, or
-            a table. Files are named by their paths, and lines and rows by their places, counting from 0.
+        inputs: a folder of images or text files; a file of lines, a CSV file or a JSON Lines file; or a list, dict,
+            Dataset or table. Files are named by their paths, a dict's values by their keys, and other inputs by
+            their places, counting from 0.
         redo_changed: replace the results of inputs that have changed, instead of refusing.
-        column: the one that holds the texts, in a CSV file.
+        column: the one that holds the texts or images, in a table.
     """
     if not isinstance(explainer, Explainer):
         raise TypeError(f"run takes an explainer, then the inputs and out; not a {type(explainer).__name__} first.")
@@ -58,7 +61,7 @@ def run(
     workers = None if workers is None else whole_number("workers", workers, 0)
     inputs = inputs_for(explainer, inputs, column)
     store = Store(Path(out))
-    settings = describe(explainer, request, target)
+    resumption = Resumption(explainer, request, target, store)
 
     with process_group(explainer.device) as processes, ExitStack() as lock:
 
@@ -68,12 +71,11 @@ def run(
                 return [], 0
             names = inputs.names()
             lock.enter_context(store.locked())
-            pending = pending_names(inputs, names, store, settings, redo_changed)
-            check_model(explainer, request, inputs, sorted(set(names) - set(pending)), store)
+            pending = resumption.pending_names(inputs, names, redo_changed)
             return pending, len(names)
 
         pending, n_inputs = processes.gather(plan)[0]
-        processes.gather(lambda: check_settings(store, settings))
+        processes.gather(resumption.check_settings)
         share = pending[processes.rank :: processes.size]
         # The first process shows the whole run's progress, taking the others to be as fast as itself.
         show = progress if processes.rank == 0 else False
@@ -86,6 +88,26 @@ def run(
     return Run(store.folder)
 
 
+class _Fetched(Dataset[Any]):
+    """A run's inputs, each fetched when its turn comes. One that cannot be is None, and its error is in `errors`."""
+
+    def __init__(self, inputs: Inputs, names: Sequence[str]) -> None:
+        self._inputs = inputs
+        self._names = names
+        self.errors: dict[str, Exception] = {}
+
+    def __len__(self) -> int:
+        return len(self._names)
+
+    def __getitem__(self, index: int) -> Any:
+        name = self._names[index]
+        try:
+            return self._inputs.fetch(name)
+        except Exception as error:  # to raise it here would end the run
+            self.errors[name] = error
+            return None
+
+
 def _explain_and_save(
     explainer: Explainer,
     request: Request,
@@ -96,7 +118,8 @@ def _explain_and_save(
     store: Store,
     advance: Callable[[], Any],
 ) -> None:
-    source = explainer.masker.source([inputs.fetch(name) for name in names], [target] * len(names), False)
+    fetched = _Fetched(inputs, names)
+    source = explainer.masker.source(fetched, [target] * len(names), False)
     stream = explainer.stream(source, request, workers)
     writes: collections.deque[Future[None]] = collections.deque()
     # A thread writes, so that the model never waits for the disk. Leaving the block finishes what it was given.
@@ -106,7 +129,7 @@ def _explain_and_save(
             if isinstance(outcome, RuntimeError):
                 # A model or device that has broken is no fault of the input. If so, this raises and ends the run.
                 describe(explainer, request, target)
-            writes.append(writer.submit(_save, store, inputs, name, outcome))
+            writes.append(writer.submit(_save, store, inputs, name, fetched.errors.pop(name, outcome)))
             while writes and (writes[0].done() or len(writes) > _MOST_WAITING_WRITES):
                 writes.popleft().result()
             advance()

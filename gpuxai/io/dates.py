@@ -1,0 +1,94 @@
+"""Dates as people write them. A whole column settles the order of day, month and year."""
+
+import contextlib
+import datetime
+import re
+import warnings
+from collections.abc import Collection
+from typing import Any
+
+from gpuxai.io.sheet import Sheet
+
+_THREE_NUMBERS = re.compile(r"(\d{1,4})([-/.])(\d{1,2})\2(\d{1,4})(?![\d])(.*)", re.ASCII)
+_YEAR_AND_MONTH = re.compile(r"\d{4}([-/]\d{1,2})?", re.ASCII)
+_ORDERS = ("%Y %m %d", "%d %m %Y", "%m %d %Y", "%y %m %d", "%d %m %y", "%m %d %y")
+_NO_YEAR = datetime.datetime(1, 1, 1)  # what dateutil takes for the parts that a cell leaves out
+_REMEDY = "Write the dates as 2021-04-25."
+
+
+def read_dates(sheet: Sheet, name: Any, cells: Collection[str]) -> dict[str, datetime.datetime]:
+    """The moment in each of these distinct cells of a column."""
+    dates = {}
+    unordered = {}  # the cells such as 03/04/2021, each with its date in every order that is possible
+    for cell in cells:
+        date = _iso(cell)
+        if date is None and (parts := _THREE_NUMBERS.fullmatch(cell)):
+            readings = _readings(parts)
+            if len(parts[1]) <= 2 and readings:
+                unordered[cell] = readings
+                continue
+            date = next(iter(readings.values()), None)
+        elif date is None:
+            date = _in_words(cell)
+        if date is None:
+            raise sheet.error(name, cell, f"which must hold dates. {_REMEDY}")
+        dates[cell] = date
+    return dates | _in_one_order(sheet, name, unordered)
+
+
+def _in_one_order(
+    sheet: Sheet, name: Any, readings: dict[str, dict[str, datetime.datetime]]
+) -> dict[str, datetime.datetime]:
+    orders = list(_ORDERS)
+    for cell, dates in readings.items():
+        orders = [order for order in orders if order in dates]
+        if not orders:
+            raise sheet.error(name, cell, f"whose earlier dates are written in another order. {_REMEDY}")
+    for cell, dates in readings.items():
+        if len({dates[order] for order in orders}) > 1:
+            raise sheet.error(name, cell, f"and no date there settles the order of day, month and year. {_REMEDY}")
+    return {cell: dates[orders[0]] for cell, dates in readings.items()}
+
+
+def _iso(cell: str) -> datetime.datetime | None:
+    if cell.isdigit() and len(cell) != len("20210403"):  # Python would take seconds since 1970 for a date and hour
+        return None
+    try:
+        return datetime.datetime.fromisoformat(cell)
+    except ValueError:
+        return None
+
+
+def _readings(parts: re.Match[str]) -> dict[str, datetime.datetime]:
+    """The date under each order that makes one of three numbers, with any time of day that follows them."""
+    first, _, second, third, time_of_day = parts.groups()
+    readings = {}
+    for order in _ORDERS:
+        with contextlib.suppress(ValueError):
+            date = datetime.datetime.strptime(f"{first} {second} {third}", order)
+            moment = _parse(f"{date.date()}{time_of_day}") if time_of_day else date
+            if moment is not None:
+                readings[order] = moment
+    return readings
+
+
+def _in_words(cell: str) -> datetime.datetime | None:
+    """A date whose month has a name, or a month or year by itself. Other bare numbers could count from any day."""
+    if not (_YEAR_AND_MONTH.fullmatch(cell) or re.search("[A-Za-z]{3}", cell)):
+        return None
+    date = _parse(cell)
+    if date is None or date.year == _NO_YEAR.year:
+        return None
+    return date
+
+
+def _parse(text: str) -> datetime.datetime | None:
+    from dateutil import parser
+
+    # It only warns of a time zone that it does not know, and then ignores the zone.
+    with warnings.catch_warnings(action="error"):
+        try:
+            moment: datetime.datetime = parser.parse(text, default=_NO_YEAR)
+        except (ValueError, OverflowError, parser.UnknownTimezoneWarning):
+            return None
+    return moment

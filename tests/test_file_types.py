@@ -1,0 +1,244 @@
+"""A file's cells are read as text, and the background's types decide what they are."""
+
+import csv
+import datetime
+import hashlib
+import json
+
+import numpy as np
+import pandas as pd
+import polars as pl
+import pyarrow as pa
+import pytest
+import torch
+
+import gpuxai
+from gpuxai.io.table_files import read_table
+from gpuxai.runs.inputs import inputs_for
+
+APRIL_3, APRIL_25 = datetime.datetime(2021, 4, 3), datetime.datetime(2021, 4, 25)
+DATES = pd.DataFrame({"day": pd.to_datetime(["2020-01-01", "2022-01-01"]), "n": [1, 2]})
+HOMES = pd.DataFrame({"price": [31_000, 480_000], "rate": [0.8, 4.5], "town": ["Köln", "Bonn"]})
+
+
+@pytest.fixture
+def saved(tmp_path):
+    def save(text, name="rows.csv"):
+        (tmp_path / name).write_text(text, "utf-8")
+        return tmp_path / name
+
+    return save
+
+
+@pytest.fixture
+def rows(saved):
+    """The rows of a file, as a run gives them to an explainer with this background."""
+
+    def read(text, background, name="rows.csv"):
+        inputs = inputs_for(gpuxai.TabularExplainer(len, background), saved(text, name))
+        return [list(inputs.fetch(name).values()) for name in inputs.names()]
+
+    return read
+
+
+@pytest.fixture
+def texts(saved):
+    def read(text, column=None, name="texts.csv"):
+        inputs = inputs_for(gpuxai.TextExplainer(len), saved(text, name), column)
+        return [inputs.fetch(name) for name in inputs.names()]
+
+    return read
+
+
+@pytest.mark.parametrize("library", [pd.DataFrame, pl.DataFrame, pa.table])
+def test_na_and_none_are_the_backgrounds_categories(library, saved, tmp_path):
+    def model(table):
+        country, garage, area = (np.asarray(table[name]) for name in ("country", "garage", "area"))
+        return (country == "NA") * 1.0 + (garage == "None") * 10.0 + area
+
+    background = library({"country": ["NA", "DE"], "garage": ["None", "Attached"], "area": [0, 0]})
+    path = saved("area,garage,country\n7,None,NA\n")
+    explanation = gpuxai.run(gpuxai.TabularExplainer(model, background), path, tmp_path / "out")["0"]
+    assert explanation.values.tolist() == [pytest.approx([0.5, 5, 7])]
+
+
+def test_the_background_settles_what_is_missing(rows):
+    background = pd.DataFrame({"zip": ["02139", None], "job": [" Private", "Café"], "n": [1.0, 2.0]})
+    file = "zip,job,n\nNA,Private,NA\n00501,Cafe\u0301,\n,N/A,None\n"
+    assert rows(file, background) == [[None, " Private", None], ["00501", "Café", None], [None, None, None]]
+    with pytest.raises(ValueError, match=r"Line 2 .* 'NA' in column 'job'.* leave the cell empty"):
+        rows("zip,job,n\n1,NA,1\n", background)
+
+
+@pytest.mark.parametrize(
+    "cells",
+    [
+        ("03/04/2021", "25/04/2021"),
+        ("4/3/2021", "4/25/2021"),
+        ("4/3/21 12:00 AM", "4/25/21 0:00"),
+        ("03.04.2021", "25.04.2021"),
+        ("20210403", "20210425"),
+        ("2021/04/03", "2021-4-25"),
+        ("3 Apr 2021", '"April 25, 2021"'),
+        ("2021-04-03T00:00:00", "25-04-2021"),
+    ],
+)
+def test_a_column_of_dates_has_one_order(cells, rows):
+    assert rows("day,n\n{},1\n{},2\n,3\n".format(*cells), DATES) == [[APRIL_3, 1], [APRIL_25, 2], [None, 3]]
+
+
+@pytest.mark.parametrize(
+    ("cells", "cause"),
+    [
+        (("04/04/2021", "03/04/2021"), "Line 3 .* '03/04/2021' .* settles the order"),
+        (("25/04/2021", "04/25/2021"), "Line 3 .* another order"),
+        (("25/04/21", "26/04/21"), "Line 2 .* settles the order"),
+        (("44289", "44290"), "Line 2 .* must hold dates"),
+        (("1617408000", "1617408001"), "must hold dates"),
+        (("3 April", "4 April"), "must hold dates"),
+        (("3-Apr-21", "4-Apr-21"), "must hold dates"),
+        (("2021-04-03", "2021-25-04"), "Line 3 .* must hold dates"),
+        (("2021-04-03", "2021-04-03 10:00 XYZ"), "Line 3 .* must hold dates"),
+    ],
+)
+def test_dates_that_nothing_settles_are_refused(cells, cause, rows):
+    with pytest.raises(ValueError, match=cause):
+        rows("day,n\n{},1\n{},2\n".format(*cells), DATES)
+
+
+@pytest.mark.parametrize(
+    ("lines", "expected"),
+    [
+        ("52.000;1,5;Bonn", [52_000, 1.5]),
+        ("52.000;1.5;Bonn", [52_000, 1.5]),
+        ("52,000\t1.234\tBonn", [52_000, 1.234]),
+        ("52000;1,234;Bonn", [52_000, 1.234]),
+        ("1.250.000;1.234,5;Bonn", [1_250_000, 1234.5]),
+        ("52\u00a0000;\u22122,5e-1;Bonn", [52_000, -0.25]),
+        ('"52,000",1.234,Bonn', [52_000, 1.234]),
+        ("9007199254740993,.5,Bonn", [9007199254740993, 0.5]),
+    ],
+)
+def test_numbers_as_they_are_written(lines, expected, rows):
+    delimiter = next(mark for mark in ";\t," if mark in lines)
+    assert rows(f"{delimiter.join(HOMES)}\n{lines}\n", HOMES) == [[*expected, "Bonn"]]
+
+
+@pytest.mark.parametrize(
+    ("lines", "cause"),
+    [
+        ("52.000;1.5", r"Line 2 .* '52\.000' in column 'n'.* decimals or thousands"),
+        ("1;1.234", "Line 2 .* decimals or thousands"),
+        ("1;1.5\n2;2,5", "Line 3 .* '2,5'.* alike"),
+        ("1;12%", "Line 2 .* must hold numbers"),
+        ("1;1_000", "Line 2 .* must hold numbers"),
+    ],
+)
+def test_numbers_that_nothing_settles_are_refused(lines, cause, rows):
+    with pytest.raises(ValueError, match=cause):
+        rows(f"n;x\n{lines}\n", pd.DataFrame({"n": [40, 90_000], "x": [0.5, 3000.0]}))
+
+
+def test_other_kinds_of_column(rows):
+    background = pd.DataFrame(
+        {
+            "owner": [True, False],
+            "grade": pd.Categorical([1, 2]),
+            "wait": pd.to_timedelta(["1h", "2h"]),
+            "at": [datetime.time(9), datetime.time(10)],
+            "mixed": pd.Series([1, "x"], dtype=object),
+        }
+    )
+    assert rows("owner,grade,wait,at,mixed\nyes,2,0 days 03:00:00,14:30,1\nFALSE,3,,,2.5\n", background) == [
+        [True, 2, datetime.timedelta(hours=3), datetime.time(14, 30), 1],
+        [False, 3, None, None, 2.5],
+    ]
+
+
+@pytest.mark.parametrize(
+    ("text", "background", "expected"),
+    [
+        ("0,5,3\n1,2,4\n", np.zeros((1, 3)), [[0, 5, 3], [1, 2, 4]]),
+        ("0\t1.5\n2\t2.5\n", torch.zeros(1, 2), [[0, 1.5], [2, 2.5]]),
+        ("0,1.5,Bonn\n2,2.5,Ulm\n", HOMES, [[0, 1.5, "Bonn"], [2, 2.5, "Ulm"]]),
+        ("0,1\n0.5,1.5\n", np.zeros((1, 2)), [[0.5, 1.5]]),
+        (",0,1\n0,4,5\n", np.zeros((1, 2)), [[4, 5]]),
+        ("a,b\n0,1\n", np.zeros((1, 2)), [[0, 1]]),
+        ("Homes, by town; 2021\nSource;us\n\nTown;id;Rate;PRICE\nUlm;7;1,5;9\n", HOMES, [[9, 1.5, "Ulm"]]),
+    ],
+)
+def test_no_row_is_lost_to_a_header_or_title(text, background, expected, rows):
+    assert rows(text, background) == expected
+
+
+@pytest.mark.parametrize(
+    ("text", "background", "cause"),
+    [
+        ("0,1\n2,3\n", np.zeros((1, 2)), "Line 1 .* names or a row"),
+        ("0\n2\n", np.zeros((1, 1)), "Line 1 .* names or a row"),
+        ("a,b,c\n1,2,3\n", np.zeros((1, 2)), "has 3 columns, and the background has 2"),
+        ("price,rate\n1,2\n", HOMES, r"lacks the columns \['town'\]"),
+        ("1,2.5,Ulm,yes\n", HOMES, "Line 1 .* 3 columns are expected"),
+    ],
+)
+def test_unclear_columns_are_refused(text, background, cause, rows):
+    with pytest.raises(ValueError, match=cause):
+        rows(text, background)
+
+
+@pytest.mark.parametrize("text", ["0,5,3\n1,2,4\n", "0,1.5,Ulm\n1,2.5,Ulm\n", "0.5\n1.5\n"])
+def test_a_file_with_no_background_and_no_header(text, saved):
+    path = saved(text)
+    pd.testing.assert_frame_equal(read_table(path), pd.read_csv(path, header=None), check_column_type=False)
+
+
+def test_a_file_with_no_background_has_pandas_types(saved):
+    path = saved("id,2019,flag,gap,word,empty,phone\n007,1e3,TRUE,True,NA,,555 123\n8,inf,false,,x,NaN,555 124\n")
+    pd.testing.assert_frame_equal(read_table(path), pd.read_csv(path))
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        'review\n"Best film ever\nfine\nbad\ndull\n',
+        'review\n"Best film ever\nfine\n"bad, really"\ndull\n',
+        'id,review\n1,"Best film ever\n2,fine\n3,a "bad" one\n4,dull\n',
+        'id,review\n1,"Jaws" is good\n',
+    ],
+)
+def test_an_open_quotation_names_its_line(text, texts):
+    with pytest.raises(ValueError, match=r"On line 2 .* quotation mark"):
+        texts(text, "review")
+
+
+def test_texts_of_a_csv(texts):
+    limit, long = csv.field_size_limit(), "word " * 40_000 + "end"
+    assert texts(f'Reviews\n\nid,review\n1,"{long}"\n2,NA\n3,a 5" disk\n', "review") == [long, "NA", 'a 5" disk']
+    assert csv.field_size_limit() == limit
+    assert texts('id;review\n1;"a ""b"" ; c\nd" \n', "review") == ['a "b" ; c\nd']
+    assert texts("review\ngood; fun\n0\n") == ["good; fun", "0"]
+    assert texts("review\ngood, fun\n", "review", "texts.tsv") == ["good, fun"]
+    with pytest.raises(ValueError, match="a column's name or a text"):
+        texts("good film\nbad film\n")
+
+
+def test_json_lines(texts, rows):
+    assert texts('{"text": "a\\nb", "label": 1}\n\n{"text": "c"}\n', name="a.jsonl") == ["a\nb", "c"]
+    assert texts('{"id": 1, "body": "a"}\n', "body", "a.jsonl") == texts('"a"\n', name="a.ndjson") == ["a"]
+    with pytest.raises(ValueError, match=r"one of \['id', 'body'\]"):
+        texts('{"id": 1, "body": "a"}\n', name="a.jsonl")
+    with pytest.raises(ValueError, match=r"Line 2 .* not JSON"):
+        texts('"a"\n{"text": \n', name="a.jsonl")
+    with pytest.raises(ValueError, match=r"Line 1 .* no object"):
+        texts('["a", "b"]\n', name="a.json")
+    file = '{"town": "NA", "price": "7", "rate": 1.234}\n{"price": 8, "town": null}\n'
+    assert rows(file, HOMES, "a.jsonl") == [[7, 1.234, "NA"], [8, None, None]]
+    assert rows('{"day": "2021-04-03", "n": 1}\n', DATES, "a.jsonl") == [[APRIL_3, 1]]
+
+
+def test_a_rows_digest_is_that_which_saved_runs_hold(saved):
+    background = DATES.assign(rate=0.5, owner=True, town=["Köln", None], flag=True)
+    path = saved("id;flag;town;owner;rate;n;day\n9;1;NA;TRUE;2,0;3;2021-04-03\n")
+    content = json.dumps(["2021-04-03", 3, 2, True, None, 1])
+    digest = inputs_for(gpuxai.TabularExplainer(len, background), path).describe("0")["sha256"]
+    assert digest == hashlib.sha256(content.encode()).hexdigest()
