@@ -32,7 +32,7 @@ def test_a_model_in_training_gets_the_eval_answer_and_is_left_as_found(image, fa
     model[4].eval()
     state, flags = copy.deepcopy(model.state_dict()), [module.training for module in model.modules()]
     explain(model, image)
-    result = explain(model, image, n_segments=9, budget=None)
+    result = explain(model, image, n_segments=9, budget=None, fill="mean")
     assert [module.training for module in model.modules()] == flags
     assert_close(model.state_dict(), state, atol=0, rtol=0, check_stride=True)
     assert all(p.requires_grad and p.grad is None for p in model.parameters())
@@ -140,7 +140,7 @@ class Fussy(nn.Module):
 
 def test_a_model_that_cannot_be_tuned_runs_as_given(image, fast_bfloat16):
     model = Fussy()
-    result = explain(model, image, budget=2**16, n_segments=9)
+    result = explain(model, image, budget=2**16, n_segments=9, fill="mean")
     assert_close(result.values[0], oracles.shapley(oracles.image_game(model, image, result.segments, 0), 9).float())
     assert explain(model, image).record.precision == "full"
     with pytest.raises(ValueError, match="precision='auto'"):

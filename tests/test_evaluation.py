@@ -19,7 +19,7 @@ def masks(count):
 
 def test_outputs_come_by_name_from_the_same_calls(image):
     model = conv_net().eval()
-    explainer = ImageExplainer(model, segments="grid", n_segments=9, output="probability", batch_size=7)
+    explainer = ImageExplainer(model, segments="grid", n_segments=9, fill="mean", output="probability", batch_size=7)
     masker, wanted = explainer.masker(image), ("values", "logits", "decision")
     with explainer.engine.open([Query(masker)], Needs(decision=True)) as ((probe,), evaluator):
         outputs = evaluator.evaluate({0: masks(20)}, outputs=wanted)[0]

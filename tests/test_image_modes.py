@@ -11,7 +11,7 @@ from torchvision.transforms import v2
 
 import gpuxai
 from gpuxai import ImageExplainer, audit
-from gpuxai.io.images import read_image
+from gpuxai.io.images import as_viewed, read_image
 
 GRID = {"segments": "grid", "n_segments": 4}
 STATISTICS = ([0.485, 0.456, 0.406], [0.229, 0.224, 0.225])
@@ -127,6 +127,12 @@ def test_an_ordinary_pipeline_gets_what_a_viewer_shows(photo, tmp_path, mode, tr
     result = ImageExplainer((lambda batch: model(batch)) if wrapped else model, transform, **GRID).explain(path)
     assert_close(result.prediction, model(transform(read_image(path))[None])[0], atol=1e-3, rtol=0)
     assert difference(result.input, read_image(path)) <= 1
+
+
+def test_one_band_is_not_spread_over_three_in_its_own_units(photo):
+    counts, model = Image.fromarray(np.asarray(photo.convert("L"), np.float32) * 16), net(3)
+    result = ImageExplainer(model, V2, **GRID).explain(counts)
+    assert_close(result.prediction, model(V2(as_viewed(counts))[None])[0])
 
 
 @pytest.mark.parametrize("mode", ["RGB", "P", "RGBA"])

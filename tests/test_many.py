@@ -87,7 +87,7 @@ def test_inputs_that_differ_in_features_targets_and_size(explainer, options):
 
 
 def test_each_input_earns_its_own_precision(fast_bfloat16):
-    explainer = ImageExplainer(conv_net(), segments="grid", n_segments=12)
+    explainer = ImageExplainer(conv_net(), segments="grid", n_segments=12, fill="mean")
     images = [IMAGES[0], 0.5 + IMAGES[1] / 1000, IMAGES[2]]
     results = list(explainer.explain_many(images, PLAIN))
     assert [result.record.precision for result in results] == ["bfloat16", "full", "bfloat16"]

@@ -92,7 +92,7 @@ def test_an_ambiguous_output_names_the_remedy(image, wrap):
     ],
 )
 def test_output_units(image, model, output, meaning):
-    result = explain(model, image, [0, 2], output=output)
+    result = explain(model, image, [0, 2], output=output, fill="mean")
     for row, target in enumerate((0, 2)):
         expected = oracles.shapley(oracles.image_game(lambda x: meaning(logits(x)), image, result.segments, target), 4)
         assert_close(result.values[row].double(), expected, atol=1e-5, rtol=0)

@@ -86,7 +86,7 @@ def _illustration(explanation: Explanation, side: int) -> dict[str, Any]:
     """A picture, coloured words, or bars."""
     if explanation.segments is not None:
         shown = view(explanation, 0, side)
-        return {"limit": shown.limit, "picture": _thumbnail(shown)}
+        return {"limit": shown.limit, "unsigned": text.is_unsigned(explanation), "picture": _thumbnail(shown)}
     limit = float(explanation.values[0].abs().max())
     if isinstance(explanation.input, Text):
         words = [[piece.text, piece.colour, piece.unread] for piece in pieces(explanation, 0) if piece.text]

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import torch
 from PIL import Image
-from torch import Tensor, nn
+from torch import Tensor
 
 from gpuxai.core.random_state import seeded_generator
 from gpuxai.io.arrays import as_tensor
@@ -16,6 +16,7 @@ from gpuxai.io.images import PictureTransform, as_viewed, usual_white
 from gpuxai.maskers.image import modes
 from gpuxai.maskers.image.chart import colour_chart, read_chart
 from gpuxai.maskers.image.layout import ChannelPosition, from_planes, to_planes
+from gpuxai.maskers.image.library_steps import library_steps, needs_colours, normalises_unit_range
 from gpuxai.maskers.image.normalisation import UNIT_RANGE_SLACK, Normalisation
 
 # A learned normalisation is trusted only if it takes an image back to within this of the range from 0 to 1.
@@ -23,7 +24,6 @@ _CHART_SLACK = 0.3
 # Raw floats run up to 1, 255 or 65535. One whose brightest value is under these limits is of the first or second kind.
 _UNIT_PEAK_LIMIT = 4
 _BYTE_PEAK_LIMIT = 300
-_UNIT_MEAN_LIMIT = 2  # a Normalize step with a smaller mean is meant for values from 0 to 1
 
 
 class ModelInput(NamedTuple):
@@ -91,11 +91,14 @@ class Preprocessor:
         """
         viewed = as_viewed(image)
         grey = [viewed.convert("L")] if self._mode == "L" else []
+        steps = library_steps(self._transform)
         if self._wants_viewed:
             pictures = [*grey, viewed]
+        elif len(image.getbands()) == 1 and needs_colours(steps):
+            pictures = [viewed]
         elif image.mode not in modes.PALETTE_MODES or self._reads_palette(image):
             pictures = [image, viewed, *grey, *also]
-        elif _library_steps(self._transform):  # a library would take the indices for grey levels
+        elif steps:  # a library would take the indices for grey levels
             pictures = [viewed, *grey]
         else:  # the indices are meant only if the colours will not do
             pictures = [viewed, image, *grey]
@@ -157,7 +160,7 @@ class Preprocessor:
         if self._wants_viewed:
             return as_pictures or [as_it_is]
 
-        steps = _library_steps(self._transform)
+        steps = library_steps(self._transform)
         if not steps:
             return [as_it_is, *as_pictures]
 
@@ -171,7 +174,7 @@ class Preprocessor:
     def _run_as_library_tensor(self, raw: _RawImage, steps: list[Any]) -> list[ModelInput]:
         """torchvision and timm take a tensor with its channels first, in the range that their Normalize is for."""
         raw = raw._replace(channel_position="first", is_tensor=True)
-        if raw.white == 255 and _normalises_unit_range(steps):
+        if raw.white == 255 and normalises_unit_range(steps):
             raw = raw._replace(planes=raw.scaling.undo(raw.planes), white=1)
         elif raw.planes.dtype == torch.float64:
             raw = raw._replace(planes=raw.planes.float())
@@ -215,32 +218,6 @@ class Preprocessor:
             return read_chart(chart.float())
         except Exception:  # a transform need not take a picture of the chart's size, and only the display is at stake
             return None
-
-
-def _library_steps(transform: Any) -> list[Any]:
-    """The steps of a torchvision or timm transform, with nested ones flattened. Any other transform has none."""
-    is_sequential = type(transform) is nn.Sequential
-    if not is_sequential and not type(transform).__module__.startswith(("torchvision.", "timm.")):
-        return []
-    children = transform if is_sequential else getattr(transform, "transforms", None)
-    if children is None:
-        return [transform]
-    steps = []
-    for child in children:
-        steps += _library_steps(child) or [child]
-    return steps
-
-
-def _normalises_unit_range(steps: list[Any]) -> bool:
-    """Whether the steps subtract a mean that is meant for values from 0 to 1, and nothing may scale the image first."""
-    for step in steps:
-        is_user_code = not _library_steps(step) or type(step).__name__ == "Lambda"
-        if is_user_code:
-            return False
-    for step in steps:
-        if hasattr(step, "mean") and hasattr(step, "std"):
-            return bool(torch.as_tensor(step.mean).max() < _UNIT_MEAN_LIMIT)
-    return False
 
 
 def _raw_white(planes: Tensor) -> int:
