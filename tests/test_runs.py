@@ -96,10 +96,10 @@ def other(model=None, preprocess=None, **options):
 @pytest.mark.parametrize(
     ("options", "difference"),
     [
-        (lambda: {"budget": 80}, "budget was 64, and is now 80"),
+        (lambda: {"seed": 1}, "seed was 0, and is now 1"),
         (lambda: {"method": "lime"}, "method was 'shap'"),
         (lambda: {"target": 0}, "target was None"),
-        (lambda: {"explainer": other(fill="blur")}, "fill was 'mean'"),
+        (lambda: {"explainer": other(fill="blur")}, "fill was 'auto'"),
         (lambda: {"explainer": other(lambda net: models.pair(seed=1)[0])}, "other weights"),
         (lambda: {"explainer": other(lambda net: torch.nn.Sequential(net, torch.nn.Softmax(1)))}, "other scores"),
         (
@@ -230,8 +230,8 @@ def test_a_second_run_is_kept_out_and_a_killed_one_leaves_no_worker_or_lock(tmp_
         finally:
             first.kill()
         first.communicate(timeout=60)  # returns only when every process that holds the pipe has ended
-    with pytest.raises(ValueError, match="budget was None"):
-        run(folder)
+    with pytest.raises(ValueError, match="seed was 0"):
+        run(folder, seed=1)
 
 
 def test_a_file_that_changes_under_the_run_is_a_failure(folder, photo):

@@ -1,4 +1,4 @@
-"""What decides a run's answers, and how two such descriptions differ."""
+"""What decides a run's answers, as run.json holds it."""
 
 import hashlib
 import json
@@ -6,36 +6,21 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from gpuxai.core.masker import DeviceMasker
 from gpuxai.core.method import BatchedMethod, Needs
 from gpuxai.core.targets import Target, plain_target
+from gpuxai.engine.options import HALF_DTYPES
 from gpuxai.engine.probe import Query
 from gpuxai.explainers.dry_run import made_up_values
 from gpuxai.explainers.explainer import Explainer
 from gpuxai.explainers.request import Request
+from gpuxai.runs import rounding
 
 _MOST_SCORES = 256  # of the reference input, which are enough to tell two models apart
-
-# How far computed numbers may differ and still be the same, as shares of their size.
-_INPUT_TOLERANCE = 0.005
-_METHOD_TOLERANCE = 1e-4
-_SCORES_TOLERANCE = 0.02  # allows for another device's rounding
-_STRICT_SCORES_TOLERANCE = 0.002  # on the CPU, where the scores are all that is known of the model
-
-# The digest of no weights at all, which format 1 holds for a function that was given a tokenizer.
-_NO_WEIGHTS = hashlib.sha256().hexdigest()[:16]
-
-# What a change in each fingerprint means. Any other setting is shown with its two values.
-_EVIDENCE = {
-    "weights": "the model has other weights",
-    "input": "the preprocessing gives the model another input",
-    "scores": "the model gives other scores",
-    "class_names": "the classes have other names",
-    "method_values": "the method gives other values",
-    "segmenter": "the segments function gives other regions",
-    "background": "the background or its groups differ",
-}
+_FLOAT32_SHARE = 0.05  # of a device's allowance for rounding: more than float32 uses between two batch sizes
+_N_PARTLY_HIDDEN = 15  # forms of a reference row or string. Two forests may agree on every real row, and not on these
 
 
 def describe(explainer: Explainer, request: Request, target: Target) -> dict[str, Any]:
@@ -58,8 +43,8 @@ def describe(explainer: Explainer, request: Request, target: Target) -> dict[str
 
 
 def _fingerprint(explainer: Explainer, request: Request, target: Target) -> dict[str, Any]:
-    """The explainer's options, its weights, and its scores on one fixed input."""
-    masker = explainer.masker(explainer.masker.reference_input(), request.method)
+    """The explainer's options, its weights, and its scores on one fixed input, whole and hidden."""
+    masker = _reference_masker(explainer, request)
     with explainer.engine.open([Query(masker, target)], Needs(), class_names=explainer.class_names) as ((probe,), _):
         scores = probe.scores[0, :_MOST_SCORES].tolist()
         if probe.game.features.backgrounds.count > 1:
@@ -67,6 +52,11 @@ def _fingerprint(explainer: Explainer, request: Request, target: Target) -> dict
     class_names = None
     if explainer.class_names:
         class_names = hashlib.sha256(json.dumps(explainer.class_names).encode()).hexdigest()[:16]
+
+    device = explainer.engine.device(masker.device)
+    masks, backgrounds = _whole_and_hidden(masker)
+    together = explainer.scores(masker, masks, backgrounds).cpu()
+    alone = explainer.scores(masker, masks[:1], backgrounds[:1]).cpu()
     return {
         **masker.describe().masking,
         "output": explainer.output,
@@ -74,16 +64,47 @@ def _fingerprint(explainer: Explainer, request: Request, target: Target) -> dict
         "class_names": class_names,
         "weights": explainer.adapter.digest(),
         "scores": scores,
+        "hidden_scores": together[1:, : _MOST_SCORES // len(masks)].flatten().tolist(),
         **explainer.masker.fingerprint(masker),
-        **_method_fingerprint(request, masker),
-        "device": explainer.engine.device(masker.device).type,
+        **method_fingerprint(explainer, request),
+        "device": device.type,
+        "rounding": _rounding(explainer, device, together, alone),
     }
 
 
-def _method_fingerprint(request: Request, masker: DeviceMasker) -> dict[str, Any]:
+def _reference_masker(explainer: Explainer, request: Request) -> DeviceMasker:
+    return explainer.masker(explainer.masker.reference_input(), request.method)
+
+
+def _whole_and_hidden(masker: DeviceMasker) -> tuple[Tensor, Tensor]:
+    """All kept, none kept, and if the model is cheap some fixed random masks; each with one background."""
+    features = masker.features
+    n_partial = _N_PARTLY_HIDDEN if features.cheap else 0
+    ends = np.array([[True], [False]]).repeat(features.count, 1)
+    masks = np.concatenate([ends, np.random.default_rng(0).random((n_partial, features.count)) < 0.5])
+    backgrounds = np.arange(len(masks)) * features.backgrounds.count // len(masks)
+    return torch.from_numpy(masks), torch.from_numpy(backgrounds)
+
+
+def _rounding(explainer: Explainer, device: torch.device, together: Tensor, alone: Tensor) -> float:
+    """How far this model's scores may move with the batch or the machine, given its scores in two batches."""
+    has_16_bit_type = bool({together.dtype, explainer.adapter.dtype} & set(HALF_DTYPES.values()))
+    # A function may use 16 bits inside, which shows as rounding that float32 is far too fine for.
+    rebatched = torch.cat([alone, together[1:]])
+    float32_rounding = _FLOAT32_SHARE * rounding.on_device(device.type)
+    is_steady = rounding.are_close(together.flatten().tolist(), rebatched.flatten().tolist(), float32_rounding)
+    if has_16_bit_type or not is_steady:
+        return rounding.SIXTEEN_BITS
+    if explainer.adapter.is_scikit_learn:
+        return rounding.ESTIMATOR
+    return rounding.on_device(device.type)
+
+
+def method_fingerprint(explainer: Explainer, request: Request) -> dict[str, Any]:
     """A user's method may change while its name and options do not. Its values on a made-up game show that."""
     if isinstance(request.method, BatchedMethod):
         return {}
+    masker = _reference_masker(explainer, request)
     try:
         query = Query(masker, None, request.budget_for(masker.features))
         values, again = made_up_values(request, query), made_up_values(request, query)
@@ -92,31 +113,3 @@ def _method_fingerprint(request: Request, masker: DeviceMasker) -> dict[str, Any
     if not torch.allclose(values, again):  # it draws from a generator that the seed does not set
         return {}
     return {"method_values": values[0, :_MOST_SCORES].tolist()}
-
-
-def differences(stored: dict[str, Any], current: dict[str, Any]) -> list[str]:
-    """How the settings of a stored run differ from these, in words."""
-    is_strict = stored.get("device") == current["device"] == "cpu" and not current["weights"]
-    tolerances = {
-        "input": _INPUT_TOLERANCE,
-        "scores": _STRICT_SCORES_TOLERANCE if is_strict else _SCORES_TOLERANCE,
-        "method_values": _METHOD_TOLERANCE,
-    }
-    ignored = {"device", "weights"} if stored.get("weights") == _NO_WEIGHTS else {"device"}
-
-    compared = [key for key in current if key in stored and key not in ignored]
-    changed = [key for key in compared if not _same(stored[key], current[key], tolerances.get(key))]
-    if set(changed) & {"weights", "input", "output"}:  # then other scores are no news
-        changed = [key for key in changed if key != "scores"]
-    return [_EVIDENCE.get(key) or f"{key} was {stored[key]!r}, and is now {current[key]!r}" for key in changed]
-
-
-def _same(stored: Any, current: Any, tolerance: float | None) -> bool:
-    are_lists = isinstance(stored, list) and isinstance(current, list)
-    if tolerance is None or not are_lists or len(stored) != len(current):
-        return bool(stored == current)
-    before = np.nan_to_num(stored, posinf=0, neginf=0)
-    now = np.nan_to_num(current, posinf=0, neginf=0)
-    # Mostly the spread, as a large common offset would hide a change; and some of the size, as one number has none.
-    scale = np.linalg.norm(before - before.mean()) + np.linalg.norm(before) / 4
-    return bool(np.linalg.norm(before - now) <= tolerance * scale)
