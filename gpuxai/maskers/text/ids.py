@@ -42,11 +42,11 @@ class IdMasker(TextMasker):
         return (len(self.token_features),)
 
     @property
-    def batch_key(self) -> int:
+    def batch_key(self) -> object:
         """Under a mask token, a text's rows have one length. Sharing batches would add padding that no probe met."""
         if self.mask_token_id is None:
             return super().batch_key
-        return self.shape[0]
+        return self.shape[0], self.n_end_tokens
 
     def batch_size(self, device: torch.device) -> int:
         return max(1, _TOKENS_PER_BATCH[device.type] // len(self.token_features))
