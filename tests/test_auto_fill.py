@@ -230,3 +230,12 @@ def test_methods_are_compared_under_one_fill(image):
     explainer = ImageExplainer(oracles.conv_net().eval(), output="softmax", **GRID)
     (explanations,) = audit.compare(explainer, [image], ["shap", "gradcam"]).explanations
     assert {fill_of(each) for each in explanations.values()} == {fill_of(explainer.explain(image))}
+
+
+def test_keeping_over_half_of_a_probability_is_too_much_even_with_little_of_the_lead():
+    def model(batch):
+        return spot(batch) + 8 * (batch[:, :, 8:].mean((1, 2, 3))[:, None] - 0.15)
+
+    mean = ImageExplainer(model, output="sigmoid", fill="mean", **GRID).explain(spotted())
+    assert 0.55 < mean.base < 0.7
+    assert ImageExplainer(model, output="sigmoid", **GRID).explain(spotted()).base < 0.3

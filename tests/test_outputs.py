@@ -118,10 +118,10 @@ def test_logits_that_only_looked_like_probabilities_are_not_passed_in_silence():
         kept = batch.mean((1, 2, 3))
         return torch.where((kept > 0) & (kept < 0.1), 3.0, kept)
 
-    with pytest.raises(ValueError, match="output='softmax'"):
-        ImageExplainer(model, segments="grid", n_segments=16, fill=0.0, output="probability").explain(
-            torch.ones(1, 8, 8)
-        )
+    options = {"segments": "grid", "n_segments": 16, "fill": 0.0, "output": "probability"}
+    for scores in (None, "probabilities"):
+        with pytest.raises(ValueError, match="scores='logits'"):
+            ImageExplainer(model, scores=scores, **options).explain(torch.ones(1, 8, 8))
 
 
 def test_logits_that_happen_to_lie_from_0_to_1_still_get_their_softmax(image):

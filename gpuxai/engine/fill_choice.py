@@ -15,7 +15,8 @@ from gpuxai.engine.batches import Batcher, Runner
 from gpuxai.engine.probe import Probe
 from gpuxai.engine.readout import Readout
 
-_MOST_KEPT = 0.5  # of a lead; with more, other fills are tried
+_MOST_KEPT = 0.5  # of a lead or a probability; with more, other fills are tried
+_AT_CHANCE = 0.1  # of a lead; with no more, the model has lost its opinion, though of two classes each keeps a half
 _LEAST_LEAD = 0.25  # of the best class's lead; a target with less has too little to lose to judge a fill by
 _LEAST_LOSS = 0.01  # of a probability; a smaller one says nothing of the fill
 _ROUNDING = 1e-4  # of a lead; a fill that gains no more than this is no better
@@ -35,7 +36,8 @@ def better_fill(probe: Probe, batcher: Batcher, runner: Runner) -> tuple[DeviceM
         # An unlikely class stays unlikely. What speaks against it is the evidence for the best, so that must be hidden.
         classes = [int(whole.argmax())]
     kept = _kept_share(whole[classes], hidden[classes])
-    if kept <= _MOST_KEPT:
+    keeps_probability = kept > _AT_CHANCE and _kept_probability(probe, classes) > _MOST_KEPT
+    if kept <= _MOST_KEPT and not keeps_probability:
         return None, 0
 
     none_kept = probe.masks[1:2]
@@ -84,6 +86,14 @@ def _loses_its_probability(probe: Probe) -> bool:
         return False
     whole, hidden = probe.outputs[:2]
     return bool(((hidden <= _MOST_KEPT * whole) & (whole - hidden > _LEAST_LOSS)).any())
+
+
+def _kept_probability(probe: Probe, classes: list[int]) -> float:
+    """The greatest share of its probability that any of these classes keeps, or 0 for outputs of another kind."""
+    if not _gives_probabilities(probe.readout):
+        return 0.0
+    whole, hidden = probe.readout.for_columns(classes)(probe.scores[:2].cpu())
+    return _kept_share(whole, hidden)
 
 
 def _kept_share(whole: Tensor, hidden: Tensor) -> float:
