@@ -69,7 +69,7 @@ class Bins(Neighbourhood):
         return self.share_in_bins(kept)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Backgrounds:
     """What stands in for hidden features. A mask's output is the weighted mean over `count` backgrounds."""
 

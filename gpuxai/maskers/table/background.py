@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from gpuxai.core.device_cache import DeviceCache
+from gpuxai.core.features import Backgrounds
 from gpuxai.io.arrays import as_array
 from gpuxai.maskers.table.clustering import representatives
 from gpuxai.maskers.table.columns import Schema
@@ -172,6 +173,11 @@ class Background:
         mean = finite.nanmean(0).nan_to_num()
         deviation = (finite - mean).square().nanmean(0).sqrt()
         return mean, torch.where(deviation > 0, deviation, 1.0)
+
+    @functools.cached_property
+    def as_backgrounds(self) -> Backgrounds:
+        """What methods may know of `rows`. It is one object for all inputs, so that they can keep what they learn."""
+        return Backgrounds(len(self.rows), self.weights, self.covariates)
 
     def covariates(self, indices: Tensor) -> Tensor:
         """The `points` of these K of the `rows`, less the weighted mean of all of them: `[K, P]`."""

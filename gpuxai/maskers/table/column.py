@@ -90,10 +90,6 @@ class Column:
         """Whether a column of text, categories or dates has a missing value."""
         return None in self.codes
 
-    @property
-    def holds_text(self) -> bool:
-        return self.kind == "text"
-
     @functools.cached_property
     def is_plain(self) -> bool:
         """Whether a cast to a NumPy dtype is all that decodes it."""

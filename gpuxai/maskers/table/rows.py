@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from gpuxai.core.explanation import Cells
-from gpuxai.core.features import Backgrounds, Features, one_fit_budget, usual_budget
+from gpuxai.core.features import Features, one_fit_budget, usual_budget
 from gpuxai.core.masker import Description, DeviceMasker, Format, Rows
 from gpuxai.core.model import ModelAdapter
 from gpuxai.maskers.table.background import Background, has_ids
@@ -139,7 +139,7 @@ class TableMasker(RowMasker):
             count=n_features,
             default_budget=default_budget(n_features, len(background.rows)),
             cheap=True,
-            backgrounds=Backgrounds(len(background.rows), background.weights, background.covariates),
+            backgrounds=background.as_backgrounds,
             column_features=background.model_owners if self.for_trees else None,
         )
 
