@@ -141,7 +141,7 @@ def classifier(kind):
 @pytest.mark.parametrize("fill", ["delete", "mask"])
 def test_a_special_token_in_a_text_gets_the_models_own_answers(kind, fill):
     model, tokenizer = classifier(kind)
-    texts = ["so so bad", "so</s>bad!", "</s>so bad</s></s>", "so<pad>bad<pad>", "<pad>so<mask><s>bad"]
+    texts = ["so bad!", "so</s>bad!", "</s>so bad</s></s>", "so<pad>bad<pad>", "<pad>so<mask><s>bad"]
     explainer = gpuxai.TextExplainer(model, tokenizer, fill=fill)
     alone = gpuxai.TextExplainer(model, tokenizer, fill=fill, batch_size=1)
     for text, result in zip(texts, explainer.explain_many(texts, targets=0), strict=True):

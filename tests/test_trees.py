@@ -329,3 +329,11 @@ def test_what_cannot_be_exact_is_refused(model, cause, method):
     rows, amounts = numbers()
     with pytest.raises((ValueError, TypeError), match=f"{cause}.*'shap'"):
         TabularExplainer(model.fit(rows, amounts), rows[:20]).explain(rows[0], method)
+
+
+def test_a_classifiers_predict_is_refused():
+    """Even where the forest is unanimous, so that its votes and its probabilities are the same on whole rows."""
+    rows, amounts = numbers()
+    model = ensemble.ExtraTreesClassifier(**FEW).fit(rows, amounts > 0)
+    with pytest.raises(TypeError, match="ensemble itself"):
+        TabularExplainer(model.predict, rows[:20]).explain(rows[30], "tree")

@@ -20,7 +20,7 @@ def tree_context(model: ModelAdapter, probes: Sequence[Probe], batcher: Batcher,
     if ensemble is None:
         raise TypeError(
             f"method='tree' cannot read a {type(model.given).__name__}. Give the explainer the forest or boosted "
-            "ensemble itself, and not a Pipeline or function; or use 'shap'."
+            "ensemble itself, and not a Pipeline, a function or its predict; or use 'shap'."
         )
     first = probes[0]
     n_backgrounds = first.game.features.backgrounds.count
@@ -38,10 +38,7 @@ def tree_context(model: ModelAdapter, probes: Sequence[Probe], batcher: Batcher,
         for indices in torch.arange(n_backgrounds).split(batcher.size):
             all_hidden = first.masks[1:2].expand(len(indices), -1)
             batch = first.masker.join([render(first.masker, all_hidden, indices)])
-            if ensemble.margins is None:
-                (margins,) = batcher.scores(as_given.runner(), [first.masker], [all_hidden], [indices])
-            else:
-                margins = ensemble.margins(batch)
+            margins = _background_scores(probes, indices) if ensemble.margins is None else ensemble.margins(batch)
             yield TreeRows(ensemble.numbers(batch, columns), np.asarray(margins).reshape(len(indices), -1))
 
     return TreeContext(
@@ -53,3 +50,14 @@ def tree_context(model: ModelAdapter, probes: Sequence[Probe], batcher: Batcher,
         output=model.output,
         predicted=[probe.predicted.target for probe in probes],
     )
+
+
+def _background_scores(probes: Sequence[Probe], indices: Tensor) -> Tensor:
+    """Those that the probes have seen, `[len(indices), C]`: all of the first row's, and the targets' of the others."""
+    first_row = probes[0].scores[1].to("cpu", torch.float64)
+    scores = first_row.new_full((len(indices), len(first_row)), torch.nan)
+    for probe in probes:
+        if probe.game.background_outputs is not None:
+            scores[:, probe.game.targets] = probe.game.background_outputs[indices]
+    scores[indices == 0] = first_row
+    return scores

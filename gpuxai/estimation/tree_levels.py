@@ -100,7 +100,7 @@ class Levels:
     def _going_left(self, rows: Floats) -> RowSets:
         """For each split, the rows that it sends left."""
         by_column = np.ascontiguousarray(rows.T)
-        goes_left = _as_sets(np.isnan(by_column))[self._column] * self._missing_left
+        goes_left: RowSets = _as_sets(np.isnan(by_column))[self._column] * self._missing_left
         for part in slices(len(goes_left), _SPLITS_PER_COMPARISON):
             goes_left[part] |= _as_sets(by_column.take(self._column[part], 0) <= self._threshold[part, None])
         for part in slices(len(self._category_split), _SPLITS_PER_COMPARISON):

@@ -13,6 +13,7 @@ from gpuxai.estimation.tree_levels import ROWS_PER_SET, Levels, RowSets, bytes_o
 
 # Trees are taken in blocks of about this many nodes, and fewer for more rows, which bounds the memory of a walk.
 _NODES_PER_BLOCK = 1 << 16
+_MOST_NODES_BY_ROWS = 1 << 17  # one tree may be larger than a block, and is then walked by fewer rows at a time
 _LEAST_COVER = 1e-12  # as a share of its parent's, for a branch that no training row took
 
 _BITS = np.unpackbits(np.arange(256, dtype=np.uint8)[:, None], 1, bitorder="little").astype(np.float64)  # [256, 8]
@@ -37,14 +38,15 @@ def interventional_values(trees: Levels, rows: Floats, background: Floats, weigh
     each of the h loses B(k + 1, h) of it, where B is the beta function.
     """
     values = np.zeros((len(rows), len(trees.features)))
-    row_parts = list(slices(len(rows), ROWS_PER_SET))
-    rows_passing = [trees.passing(rows[part]) for part in row_parts]
+    rows_passing = [trees.passing(rows[part]) for part in slices(len(rows), ROWS_PER_SET)]
+    rows_per_walk = max(1, _MOST_NODES_BY_ROWS // len(trees.left))
     for part in slices(len(background), ROWS_PER_SET):
         background_passing = trees.passing(background[part])
-        for row_part, passing in zip(row_parts, rows_passing, strict=True):
+        for row_part, passing in zip(slices(len(rows), ROWS_PER_SET), rows_passing, strict=True):
             n_rows = len(values[row_part])
-            visits = _walk_down(trees, n_rows, passing, background_passing)
-            values[row_part] += _credit(trees, n_rows, visits, weights[part])
+            for walking in slices(n_rows, rows_per_walk):
+                visits = _walk_down(trees, np.arange(n_rows, dtype=np.uint64)[walking], passing, background_passing)
+                values[row_part] += _credit(trees, n_rows, visits, weights[part])
     return values
 
 
@@ -60,10 +62,10 @@ class _Visits(NamedTuple):
     newly_hidden: slice  # and to the h
 
 
-def _walk_down(trees: Levels, n_rows: int, rows_passing: RowSets, background_passing: RowSets) -> list[_Visits]:
+def _walk_down(trees: Levels, rows: RowSets, rows_passing: RowSets, background_passing: RowSets) -> list[_Visits]:
     """Follow every branch that a mix of a row and a background row can take."""
-    node = np.arange(trees.n_roots).repeat(n_rows)
-    row = np.tile(np.arange(n_rows, dtype=np.uint64), trees.n_roots)
+    node = np.arange(trees.n_roots).repeat(len(rows))
+    row = np.tile(rows, trees.n_roots)
     visits = [_Visits(node, row, background_passing[node], np.zeros_like(node), node, slice(0), slice(0))]
     for _ in trees.levels:
         above = visits[-1]

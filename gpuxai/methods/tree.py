@@ -183,7 +183,10 @@ def _units_name(margins: Floats, context: TreeContext) -> str:
     if not errors[name] <= _RELATIVE_TOLERANCE * np.abs(context.scores).max() + _ABSOLUTE_TOLERANCE:
         raise _not_the_sum()
     if context.output not in ("raw", name):
-        raise ValueError(f"These trees add up their {name}, so output={context.output!r} is not exact. Use 'shap'.")
+        raise ValueError(
+            f"These trees do not add up to output={context.output!r}, so its values would not be exact. "
+            "Leave output out, for the values of what they do add up to; or use 'shap'."
+        )
     return name
 
 
