@@ -77,6 +77,7 @@ def test_the_background_settles_what_is_missing(rows):
         ("4/3/2021", "4/25/2021"),
         ("4/3/21 12:00 AM", "4/25/21 0:00"),
         ("03.04.2021", "25.04.2021"),
+        ("3-Apr-21", "25-Apr-21"),
         ("20210403", "20210425"),
         ("2021/04/03", "2021-4-25"),
         ("3 Apr 2021", '"April 25, 2021"'),
@@ -87,6 +88,11 @@ def test_a_column_of_dates_has_one_order(cells, rows):
     assert rows("day,n\n{},1\n{},2\n,3\n".format(*cells), DATES) == [[APRIL_3, 1], [APRIL_25, 2], [None, 3]]
 
 
+def test_the_background_settles_a_century(rows):
+    births = pd.DataFrame({"born": pd.to_datetime(["1950-01-01", "2001-01-01"])})
+    assert [born.year for (born,) in rows("born\n4/25/55\n4/25/01\n", births)] == [1955, 2001]
+
+
 @pytest.mark.parametrize(
     ("cells", "cause"),
     [
@@ -95,8 +101,10 @@ def test_a_column_of_dates_has_one_order(cells, rows):
         (("25/04/21", "26/04/21"), "Line 2 .* settles the order"),
         (("44289", "44290"), "Line 2 .* must hold dates"),
         (("1617408000", "1617408001"), "must hold dates"),
+        (("Sat 03/04/2021", "Sun 25/04/2021"), "must hold dates"),
         (("3 April", "4 April"), "must hold dates"),
-        (("3-Apr-21", "4-Apr-21"), "must hold dates"),
+        (("3-Apr-65", "4-Apr-65"), "Line 2 .* century"),
+        (("Apr-21", "May-21"), "must hold dates"),
         (("2021-04-03", "2021-25-04"), "Line 3 .* must hold dates"),
         (("2021-04-03", "2021-04-03 10:00 XYZ"), "Line 3 .* must hold dates"),
     ],
@@ -139,6 +147,17 @@ def test_numbers_that_nothing_settles_are_refused(lines, cause, rows):
         rows(f"n;x\n{lines}\n", pd.DataFrame({"n": [40, 90_000], "x": [0.5, 3000.0]}))
 
 
+@pytest.mark.parametrize(("text", "price"), [("price,rate\n52.000,1.5\n", 60_000), ("price;rate\n52.000;1.5\n", 6e4)])
+def test_a_file_and_a_background_that_disagree_on_a_point(text, price, rows):
+    with pytest.raises(ValueError, match="decimals or thousands"):
+        rows(text, pd.DataFrame({"price": [price], "rate": [1.0]}))
+
+
+def test_a_spreadsheets_error_does_not_make_numbers_text(saved):
+    with pytest.raises(ValueError, match=r"Line 3 .* '#DIV/0!'"):
+        read_table(saved("a,b\n1,x\n#DIV/0!,y\n"))
+
+
 def test_other_kinds_of_column(rows):
     background = pd.DataFrame(
         {
@@ -175,6 +194,7 @@ def test_no_row_is_lost_to_a_header_or_title(text, background, expected, rows):
     ("text", "background", "cause"),
     [
         ("0,1\n2,3\n", np.zeros((1, 2)), "Line 1 .* names or a row"),
+        ("1,0\n0,0\n", pd.DataFrame(np.zeros((1, 2))), "Line 1 .* names or a row"),
         ("0\n2\n", np.zeros((1, 1)), "Line 1 .* names or a row"),
         ("a,b,c\n1,2,3\n", np.zeros((1, 2)), "has 3 columns, and the background has 2"),
         ("price,rate\n1,2\n", HOMES, r"lacks the columns \['town'\]"),

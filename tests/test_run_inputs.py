@@ -192,7 +192,7 @@ def test_the_model_tells_what_a_folder_or_file_holds(photo, tmp_path, monkeypatc
         part.save_pretrained("saved")
     expected = {"tests.models:pair": ["logo.png"], "tests.models:bert": ["a.txt", "b.txt"], "saved": ["a.txt", "b.txt"]}
     for index, (model, names) in enumerate(expected.items()):
-        command(f"run mixed --model {model} --out {index} --budget 60")
+        command(f"run mixed --model {model} --out {index} --budget 200")
         assert list(gpuxai.open_run(str(index))) == names
 
 

@@ -18,9 +18,13 @@ def background_for(model: Any, given: Any, options: dict[str, Any], source: str)
         return given
 
     wanted = list(getattr(model, "feature_names_in_", ()))
-    known = {
-        name: ColumnType("text", texts, has_missing=True) for name, texts in _text_categories(model, wanted) if texts
-    }
+    known = {}
+    for name, categories in _categories(model, wanted):
+        texts = [category for category in categories if isinstance(category, str)]
+        if texts:
+            known[name] = ColumnType("text", texts, has_missing=True)
+        elif categories.dtype.kind in "iuf":  # one stray word must not turn these into texts, which match no category
+            known[name] = ColumnType("float")
     table = read_table(Path(path or source), wanted, dropped, known)
     n_columns = table.shape[1]
     expected = getattr(model, "n_features_in_", n_columns)
@@ -32,8 +36,8 @@ def background_for(model: Any, given: Any, options: dict[str, Any], source: str)
     return table
 
 
-def _text_categories(estimator: Any, names: Sequence[str]) -> Iterator[tuple[str, list[str]]]:
-    """Each of these columns that reaches a fitted scikit-learn encoder as it is, with its categories that are text.
+def _categories(estimator: Any, names: Sequence[str]) -> Iterator[tuple[str, Any]]:
+    """Each of these columns that reaches a fitted scikit-learn encoder as it is, with the array of its categories.
 
     They tell that 02139 is a code and no number, and that NA is a country.
     """
@@ -44,13 +48,12 @@ def _text_categories(estimator: Any, names: Sequence[str]) -> Iterator[tuple[str
     from sklearn.pipeline import Pipeline
 
     if hasattr(estimator, "best_estimator_"):  # a search
-        yield from _text_categories(estimator.best_estimator_, names)
+        yield from _categories(estimator.best_estimator_, names)
     elif isinstance(estimator, Pipeline):
         steps = (step for _, step in estimator.steps if not isinstance(step, SimpleImputer | str | None))
-        yield from _text_categories(next(steps, None), names)
+        yield from _categories(next(steps, None), names)
     elif isinstance(estimator, ColumnTransformer):
         for _, transformer, _ in estimator.transformers_:
-            yield from _text_categories(transformer, list(getattr(transformer, "feature_names_in_", ())))
+            yield from _categories(transformer, list(getattr(transformer, "feature_names_in_", ())))
     elif len(getattr(estimator, "categories_", ())) == len(names):
-        for name, categories in zip(names, estimator.categories_, strict=True):
-            yield name, [category for category in categories if isinstance(category, str)]
+        yield from zip(names, estimator.categories_, strict=True)

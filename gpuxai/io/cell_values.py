@@ -11,6 +11,7 @@ from gpuxai.io.sheet import MISSING_WORDS, ColumnType, Sheet, normalised
 
 _TRUTH_WORDS = {"true": True, "false": False}
 _BOOLEAN_WORDS = _TRUTH_WORDS | {"yes": True, "no": False, "y": True, "n": False, "t": True, "f": False}
+_SPREADSHEET_ERRORS = frozenset(["#DIV/0!", "#NAME?", "#NULL!", "#NUM!", "#REF!", "#VALUE!"])
 _ALSO_CATEGORIES = ("NA", "None")  # of the words for a missing value, those that are as often Namibia, or no garage
 
 
@@ -32,7 +33,7 @@ def infer_types(sheet: Sheet, known: Mapping[Any, ColumnType]) -> dict[Any, Colu
 
 
 def _inferred(column: list[str]) -> ColumnType:
-    cells = filled(column)
+    cells = [cell for cell in filled(column) if cell not in _SPREADSHEET_ERRORS]  # among numbers, those are refused
     if all(is_number(cell) and " " not in cell for cell in cells):  # 555 123 456 is as likely a telephone number
         return ColumnType("float")
     if all(cell.lower() in _TRUTH_WORDS for cell in cells):
@@ -49,7 +50,7 @@ def _values(sheet: Sheet, name: Any, column_type: ColumnType, numbers: NumberRea
             booleans = {cell: words[cell.lower()] for cell in cells if cell.lower() in words}
             return booleans | numbers.values(name, [cell for cell in cells if cell not in booleans], column_type)
         case "date":
-            return read_dates(sheet, name, [cell for cell in cells if cell != "NaT"])
+            return read_dates(sheet, name, [cell for cell in cells if cell != "NaT"], column_type.known_values)
         case "time":
             return _parsed(sheet, name, cells, datetime.time.fromisoformat, "times of day. Write it as 14:30:00.")
         case "duration":

@@ -9,15 +9,17 @@ from typing import Any
 
 from gpuxai.io.sheet import Sheet
 
-_THREE_NUMBERS = re.compile(r"(\d{1,4})([-/.])(\d{1,2})\2(\d{1,4})(?![\d])(.*)", re.ASCII)
+_THREE_NUMBERS = re.compile(r"(\d{1,4})([-/.])(\d{1,2})\2(\d{1,4})(?!\d)(.*)", re.ASCII)
 _YEAR_AND_MONTH = re.compile(r"\d{4}([-/]\d{1,2})?", re.ASCII)
+_MONTH_NAME = re.compile("jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec", re.IGNORECASE)
 _ORDERS = ("%Y %m %d", "%d %m %Y", "%m %d %Y", "%y %m %d", "%d %m %y", "%m %d %y")
 _NO_YEAR = datetime.datetime(1, 1, 1)  # what dateutil takes for the parts that a cell leaves out
+_YEARS_MARGIN = 20  # how far beyond the background's years one of two digits may lie
 _REMEDY = "Write the dates as 2021-04-25."
 
 
-def read_dates(sheet: Sheet, name: Any, cells: Collection[str]) -> dict[str, datetime.datetime]:
-    """The moment in each of these distinct cells of a column."""
+def read_dates(sheet: Sheet, name: Any, cells: Collection[str], known: Collection[Any]) -> dict[str, datetime.datetime]:
+    """The moment in each of these distinct cells of a column, whose dates in the background are `known`."""
     dates = {}
     unordered = {}  # the cells such as 03/04/2021, each with its date in every order that is possible
     for cell in cells:
@@ -33,7 +35,24 @@ def read_dates(sheet: Sheet, name: Any, cells: Collection[str]) -> dict[str, dat
         if date is None:
             raise sheet.error(name, cell, f"which must hold dates. {_REMEDY}")
         dates[cell] = date
-    return dates | _in_one_order(sheet, name, unordered)
+    dates |= _in_one_order(sheet, name, unordered)
+
+    without_century = [cell for cell, date in dates.items() if f"{date.year:04}" not in cell]
+    if without_century:
+        years = {int(str(date)[:4]) for date in known}  # whichever library's class a date has
+        dates |= {cell: _in_century(sheet, name, cell, dates[cell], years) for cell in without_century}
+    return dates
+
+
+def _in_century(sheet: Sheet, name: Any, cell: str, date: datetime.datetime, years: set[int]) -> datetime.datetime:
+    """A date whose year has two digits, in the one century that puts it near the background's years."""
+    fitting = []
+    for year in (date.year - 100, date.year, date.year + 100):
+        if years and min(years) - _YEARS_MARGIN <= year <= max(years) + _YEARS_MARGIN:
+            fitting.append(year)
+    if len(fitting) != 1:
+        raise sheet.error(name, cell, f"and the background's dates do not settle its century. {_REMEDY}")
+    return date.replace(year=fitting[0])
 
 
 def _in_one_order(
@@ -74,7 +93,7 @@ def _readings(parts: re.Match[str]) -> dict[str, datetime.datetime]:
 
 def _in_words(cell: str) -> datetime.datetime | None:
     """A date whose month has a name, or a month or year by itself. Other bare numbers could count from any day."""
-    if not (_YEAR_AND_MONTH.fullmatch(cell) or re.search("[A-Za-z]{3}", cell)):
+    if not (_YEAR_AND_MONTH.fullmatch(cell) or _MONTH_NAME.search(cell)):
         return None
     date = _parse(cell)
     if date is None or date.year == _NO_YEAR.year:

@@ -78,21 +78,24 @@ class NumberReader:
 
     def _settle(self, name: Any, cells: list[str], column_type: ColumnType) -> str:
         """The decimal mark of cells such as 1.234, which may be a thousand times what they seem."""
-        written = {mark for mark in _PATTERNS if any(mark in cell for cell in cells)}
-        if written == {"."} and self._sheet.delimiter == "," and "," not in self._file_marks:
-            return "."  # as in any plain CSV file
-
+        written = "." if "." in cells[0] else ","
         fitting = [mark for mark in _PATTERNS if all(_fits(_value(cell, mark), column_type) for cell in cells)]
-        if len(fitting) == 1:
+        holds_integers = column_type.kind == "integer"
+        suits_only_thousands = len(fitting) == 1 and fitting != [written]
+
+        if self._sheet.delimiter == "," and written == "." and "," not in self._file_marks:  # any plain CSV file
+            if not (holds_integers and suits_only_thousands):
+                return written
+        elif self._file_marks.keys() == {written} and not holds_integers:
+            if not suits_only_thousands:
+                return written
+        elif len(fitting) == 1:
             return fitting[0]
-        if len(written) == 1 and written == self._file_marks.keys() and column_type.kind != "integer":
-            return written.pop()
-        mark_name = _MARK_NAMES["." if "." in cells[0] else ","]
         raise self._sheet.error(
             name,
             cells[0],
-            f"and it is not clear whether the {mark_name} marks decimals or thousands. Save the numbers with no "
-            "thousands separator; or, if it marks decimals, with one more decimal place.",
+            f"and it is not clear whether the {_MARK_NAMES[written]} marks decimals or thousands. Save the numbers "
+            "with no thousands separator; or, if it marks decimals, with one more decimal place.",
         )
 
     @functools.cached_property

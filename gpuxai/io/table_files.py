@@ -58,6 +58,7 @@ def read_table(
         wanted: the columns to give, if the model names its own. By default they are all but the `dropped`.
         known: the types that the model knows. The others are those that pandas would give a clean file.
     """
+    known = known or {}
     is_json = path.suffix.lower() in JSON_SUFFIXES
     sheet = json_sheet(path, read_json_lines(path), wanted) if is_json else _untyped_csv_sheet(path, wanted, dropped)
     sheet = sheet.renamed([*wanted, *dropped])
@@ -66,10 +67,12 @@ def read_table(
 
     columns = sheet.columns
     if not is_json:
-        types = infer_types(sheet, known or {})
+        types = infer_types(sheet, known)
         columns = read_columns(sheet, {name: types[name] for name in names})
     with_nan = {name: [math.nan if value is None else value for value in columns[name]] for name in names}
-    return import_extra("pandas").DataFrame(with_nan)
+    table = import_extra("pandas").DataFrame(with_nan)
+    empty_texts = [name for name in table if name in known and known[name].kind == "text" and table[name].isna().all()]
+    return table.astype(dict.fromkeys(empty_texts, object))  # pandas would take those for numbers
 
 
 def _by_position(sheet: Sheet, names: list[Any]) -> Sheet:
@@ -99,6 +102,9 @@ def _csv_sheet(path: Path, types: Mapping[Any, ColumnType], named: bool) -> Shee
     grid = read_grid(path, names if named else ())
     first = grid.rows[0].cells
     if named and _names_some(first, names):
+        are_places = list(map(str, names)) == list(map(str, range(len(names))))
+        if are_places and all(map(is_number, first)) and first != list(map(str, range(len(first)))):
+            raise _unclear_first_line(grid)  # a row such as 1,0 holds those names by chance
         return grid.with_header()
     has_a_value = any(map(_is_value, first, types.values()))
     if not has_a_value or _numbers_the_columns(grid):
@@ -122,9 +128,8 @@ def _untyped_csv_sheet(path: Path, wanted: Sequence[Any], dropped: Sequence[str]
     known = list(dict.fromkeys([*wanted, *dropped]))
     grid = read_grid(path, known)
     first = grid.rows[0].cells
-    has_known_names = _names_some(first, wanted) if wanted else False
-    has_known_names |= any(not is_number(name) for name in match_names(dropped, first))
-    if has_known_names or not _starts_with_a_row(grid):
+    names_a_dropped_column = any(not is_number(name) for name in match_names(dropped, first))
+    if (wanted and _names_some(first, wanted)) or names_a_dropped_column or not _starts_with_a_row(grid):
         return grid.with_header()
     width = max(row.extent for row in grid.rows)
     return grid.without_header(wanted or range(width))

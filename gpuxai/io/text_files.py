@@ -23,10 +23,11 @@ def read_texts(path: Path, column: str | None) -> list[Any]:
 
 def holds_json_texts(path: Path) -> bool:
     """Whether a JSON Lines file has texts that need no column to be named."""
-    first = next(iter(read_json_lines(path).values()))
-    if not isinstance(first, dict):
-        return isinstance(first, str)
-    return _TEXT_KEY in first or [type(value) for value in first.values()] == [str]
+    values = list(read_json_lines(path).values())
+    if not all(isinstance(value, dict) for value in values):
+        return isinstance(values[0], str)
+    columns = {key: cell for value in values for key, cell in value.items() if cell is not None}
+    return _TEXT_KEY in columns or list(map(type, columns.values())) == [str]
 
 
 def _from_csv(path: Path, column: str | None) -> list[Any]:

@@ -1,5 +1,6 @@
 """What a run explains: the files of a folder, the lines or rows of one file, or a collection in memory."""
 
+import contextlib
 import functools
 import os
 import sys
@@ -7,7 +8,12 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, Protocol
 
+import numpy as np
+import torch
+from torch import Tensor
+
 from gpuxai.explainers.explainer import Explainer
+from gpuxai.io.arrays import as_tensor
 from gpuxai.io.documents import TEXT_SUFFIXES
 from gpuxai.io.folder import IMAGE_SUFFIXES, Files, Folder
 from gpuxai.io.sheet import ColumnType
@@ -16,6 +22,8 @@ from gpuxai.io.text_files import read_texts
 from gpuxai.maskers import Image, Table, Text
 from gpuxai.runs.entries import Entries, by_position, column_entries, row_entries
 from gpuxai.runs.items import DatasetFiles, Images, Listed, comparable, row_content
+
+_WHITE = 255  # in an image of integers
 
 
 class Inputs(Protocol):
@@ -49,6 +57,27 @@ def inputs_for(explainer: Explainer, given: Any, column: str | None = None) -> I
     if isinstance(masker, Text):
         return _texts(masker, column_entries(given, column, "text"))
     return _rows(masker, given)
+
+
+def reference_for(explainer: Explainer, inputs: Inputs) -> Any:
+    """The fixed input on which a run's model is compared with that of an earlier call.
+
+    A model that is given tensors or arrays may take no picture, and no other shape. It gets noise that is like them.
+    """
+    first = None
+    if isinstance(inputs, Images | DatasetFiles):
+        for name in inputs.names():
+            with contextlib.suppress(OSError):  # that is reported when the image's turn comes
+                first = inputs.fetch(name)
+                break
+    if not isinstance(first, Tensor | np.ndarray):
+        return explainer.masker.reference_input()
+
+    like = first if isinstance(first, Tensor) else as_tensor(first)
+    noise = torch.from_numpy(np.random.default_rng(0).random(tuple(like.shape)))
+    if not like.is_floating_point():
+        noise *= _WHITE
+    return noise.to(like) if isinstance(first, Tensor) else noise.to(like).numpy()
 
 
 def _from_path(masker: Image | Text | Table, path: Path, column: str | None) -> Inputs:
