@@ -205,3 +205,10 @@ def test_the_example_hides_the_club_from_shap_but_not_from_the_audit(pytestconfi
     assert names["shap_hidden"]["passes"] > 2 * names["shap_hidden"]["club"]
     assert names["shap_hidden"]["club"] < 0.4 * names["shap_open"]["club"]
     assert names["found"].hidden_features == ["club"]
+
+
+def test_the_audit_judges_the_output_that_is_asked_for():
+    rows = torch.randn(200, 3)
+    logit = scaffolding(lambda batch: 3 * batch[:, 0], rows, output="probability")
+    probability = scaffolding(lambda batch: (3 * batch[:, 0]).sigmoid(), rows)
+    assert logit.effects == pytest.approx(probability.effects, rel=1e-3)

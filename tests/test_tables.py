@@ -82,7 +82,7 @@ def test_masks_of_their_own_beat_the_same_for_every_background(monkeypatch):
         return sum((explainer.explain(row, budget=100, seed=seed).values - exact).square().sum() for seed in range(5))
 
     grouped = error()
-    monkeypatch.setattr("gpuxai.estimation.rounds.group_backgrounds", lambda evaluator, options: evaluator)
+    monkeypatch.setattr("gpuxai.estimation.rounds.group_backgrounds", lambda evaluator, *others: evaluator)
     assert 3 * grouped < error()
 
 
@@ -297,8 +297,10 @@ def test_numbers_as_labels_are_never_taken_for_indices(kind):
     assert explainer.explain(rows[0], target=2).target_names == ("2",)
     with pytest.raises(ValueError, match="by name"):
         explainer.explain(rows[0], target=1)
+    named = kind().fit(rows, ["a", "b"])
+    assert TabularExplainer(named.predict, rows).explain([1]).target_names == ("b",)
     with pytest.raises(TypeError, match="predict_proba"):
-        TabularExplainer(kind().fit(rows, ["a", "b"]).predict, rows).explain([1])
+        TabularExplainer(lambda batch: named.predict(batch), rows).explain([1])
 
 
 def test_tree_shap_is_checked_against_the_model():

@@ -12,7 +12,10 @@ from gpuxai.audit.decoys import DecoyTest
 from gpuxai.audit.evidence import Evidence, Scaffolding
 from gpuxai.audit.perturbations import EncodedRows, Perturbation, kmeans_centres, perturbations
 from gpuxai.core.checks import one_line, whole_number
+from gpuxai.core.method import Needs
 from gpuxai.core.model import Output
+from gpuxai.core.targets import AllColumns
+from gpuxai.engine.probe import Query
 from gpuxai.explainers.table import TabularExplainer
 from gpuxai.io.arrays import as_array, collected, column_names, is_frame, records
 from gpuxai.maskers.table.background import Background
@@ -88,7 +91,7 @@ def scaffolding(
 
 
 class _AuditedModel:
-    """All that the audit needs of an explainer: its table, and its model's scores on whole rows.
+    """All that the audit needs of an explainer: its table, and its model's outputs on whole rows.
 
     Attributes:
         table: the real rows.
@@ -105,18 +108,14 @@ class _AuditedModel:
         self.categorical[list(explainer.masker.categorical)] = True
 
     def score(self, schema: Schema, rows: Tensor) -> Tensor:
-        """From rows `[N, C]` to scores `[N, outputs]`, in float64 on the CPU."""
-        scores = self._call_model(schema, rows)
-        self.n_evals += len(rows)
-        if not scores.isfinite().all():
-            raise ValueError("The model returned NaN or infinity. Leave out the rows that it cannot score.")
-        return scores.to("cpu", torch.float64)
-
-    def _call_model(self, schema: Schema, rows: Tensor) -> Tensor:
-        """Each row is a background, behind a mask that keeps nothing."""
+        """From rows `[N, C]` to outputs `[N, outputs]`, in float64 on the CPU."""
+        # Each row is a background, and a probe evaluates each background behind the mask that keeps nothing.
         masker = self._explainer.masker.whole_rows(Background(schema, rows, None, None, None))
-        masks = torch.zeros(rows.shape, dtype=torch.bool)
-        return self._explainer.scores(masker, masks, torch.arange(len(rows)))
+        with self._explainer.engine.open([Query(masker, AllColumns())], Needs()) as ((probe,), _):
+            self.n_evals += probe.n_evals
+        if probe.game.background_outputs is None:  # there is only one row
+            return probe.game.ends[1:].cpu()
+        return probe.game.background_outputs
 
 
 def _check_size(rows: Any) -> None:

@@ -204,8 +204,8 @@ class Table(MaskerFactory):
         return ShuffleMasker(**self._whole_table_fields(table), permutations=permutations)
 
     def _whole_table_fields(self, table: Background) -> dict[str, Any]:
-        """For a masker with every feature active. It explains no row of its own, so the first stands for one."""
-        return self._masker_fields(table, table.schema, table.rows[0], torch.arange(len(table.names)))
+        """For a masker with every feature active. It explains no row of its own, so the last stands for one."""
+        return self._masker_fields(table, table.schema, table.rows[-1], torch.arange(len(table.names)))
 
     def _masker_fields(self, background: Background, schema: Schema, row: Tensor, active: Tensor) -> dict[str, Any]:
         """The arguments that every `RowMasker` takes."""
