@@ -103,6 +103,12 @@ def test_a_tokenizer_is_given_little_more_than_the_model_reads(side, gap):
     assert ("film" in result.feature_names[:2]) if side == "right" else (result.feature_names[-1] == "film")
 
 
+def test_one_huge_word_has_the_tokens_that_it_has_as_a_whole():
+    core = Tokenizer(BPE({"a": 0, "aa": 1}, [("a", "a")]))
+    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=core, truncation_side="left")
+    assert Text(tokenizer, max_length=3)("a" * 140_001).encoding[0].tolist() == [1, 1, 0]
+
+
 def test_a_tokenizer_without_a_limit_is_not_given_three_million_words():
     watched = Watched(models.bert()[1])
     with pytest.raises(ValueError, match="too many tokens"):

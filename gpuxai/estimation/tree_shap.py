@@ -6,7 +6,6 @@ from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
-from scipy.special import beta
 
 from gpuxai.core.trees import DecisionTree, Floats, Indices
 from gpuxai.estimation.tree_levels import ROWS_PER_SET, Levels, RowSets, bytes_of, slices
@@ -140,6 +139,8 @@ def _credit(trees: Levels, n_rows: int, visits: list[_Visits], weights: Floats) 
 @functools.lru_cache(maxsize=32)
 def _shares(depth: int) -> tuple[Floats, Floats]:
     """The share of a leaf's value for each of the k and each of the h features, at index `k * (depth + 1) + h`."""
+    from scipy.special import beta  # on use, as the import is slow
+
     kept, hidden = np.indices((depth + 1, depth + 1)).reshape(2, -1)
     return beta(kept.clip(1), hidden + 1), -beta(kept + 1, hidden.clip(1))
 

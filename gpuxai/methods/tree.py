@@ -6,7 +6,6 @@ from dataclasses import dataclass
 
 import numpy as np
 import torch
-from scipy import special
 
 from gpuxai.core.attribution import Attribution, Units
 from gpuxai.core.evaluator import Evaluator
@@ -173,8 +172,8 @@ def _units_name(margins: Floats, context: TreeContext) -> str:
     with np.errstate(over="ignore"):
         scores_by_units = {
             context.score_units: margins,
-            "log_odds": special.expit(margins),
-            "margin": special.softmax(margins, axis=1),
+            "log_odds": torch.tensor(margins).sigmoid().numpy(),
+            "margin": torch.tensor(margins).softmax(1).numpy(),
             "log output": np.exp(margins),
         }
     # Where the scores saturate, several links come near them. The nearest is the true one.

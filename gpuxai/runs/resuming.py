@@ -23,13 +23,14 @@ _NO_WEIGHTS = (None, hashlib.sha256().hexdigest()[:16])
 
 
 class Resumption:
-    """One call of `run`, which may find its folder empty or partly done. Making it calls the model."""
+    """One call of `run`, which may find its folder empty or partly done. Making it calls the model on `reference`."""
 
-    def __init__(self, explainer: Explainer, request: Request, target: Target, store: Store) -> None:
+    def __init__(self, explainer: Explainer, request: Request, target: Target, store: Store, reference: Any) -> None:
         self._explainer = explainer
         self._request = request
         self._store = store
-        self._settings = describe(explainer, request, target)
+        self._reference = reference
+        self._settings = describe(explainer, request, target, reference)
 
     def pending_names(self, inputs: Inputs, names: list[str], redo_changed: bool) -> list[str]:
         """Make the store ready for writing, and give the names that are still to be explained."""
@@ -103,7 +104,8 @@ class Resumption:
 
         if "method_values" in stored and stored["budget"] != current["budget"]:
             current.pop("method_values", None)
-            current |= method_fingerprint(self._explainer, replace(self._request, budget=stored["budget"]))
+            with_stored_budget = replace(self._request, budget=stored["budget"])
+            current |= method_fingerprint(self._explainer, with_stored_budget, self._reference)
         # Before there were hidden scores, a binary classifier could have one column. Its finished items will tell.
         if "hidden_scores" not in stored and len(stored["scores"]) + 1 == len(current["scores"]):
             del current["scores"]

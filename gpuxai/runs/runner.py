@@ -17,7 +17,7 @@ from gpuxai.core.targets import Target
 from gpuxai.explainers.explainer import Explainer
 from gpuxai.explainers.progress import progress_bar
 from gpuxai.explainers.request import Request
-from gpuxai.runs.inputs import Inputs, inputs_for
+from gpuxai.runs.inputs import Inputs, inputs_for, reference_for
 from gpuxai.runs.processes import process_group
 from gpuxai.runs.reader import Run
 from gpuxai.runs.resuming import Resumption
@@ -61,7 +61,7 @@ def run(
     workers = None if workers is None else whole_number("workers", workers, 0)
     inputs = inputs_for(explainer, inputs, column)
     store = Store(Path(out))
-    resumption = Resumption(explainer, request, target, store)
+    resumption = Resumption(explainer, request, target, store, reference_for(explainer, inputs))
 
     with process_group(explainer.device) as processes, ExitStack() as lock:
 
@@ -128,7 +128,7 @@ def _explain_and_save(
         for name, outcome in zip(names, stream, strict=True):
             if isinstance(outcome, RuntimeError):
                 # A model or device that has broken is no fault of the input. If so, this raises and ends the run.
-                describe(explainer, request, target)
+                describe(explainer, request, target, reference_for(explainer, inputs))
             writes.append(writer.submit(_save, store, inputs, name, fetched.errors.pop(name, outcome)))
             while writes and (writes[0].done() or len(writes) > _MOST_WAITING_WRITES):
                 writes.popleft().result()

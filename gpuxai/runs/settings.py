@@ -23,8 +23,8 @@ _FLOAT32_SHARE = 0.05  # of a device's allowance for rounding: more than float32
 _N_PARTLY_HIDDEN = 15  # forms of a reference row or string. Two forests may agree on every real row, and not on these
 
 
-def describe(explainer: Explainer, request: Request, target: Target) -> dict[str, Any]:
-    """As JSON. It calls the model, so a fault that every input would meet is raised here, before any is read."""
+def describe(explainer: Explainer, request: Request, target: Target, reference: Any) -> dict[str, Any]:
+    """As JSON. It calls the model on the input `reference`, so a fault that every input would meet is raised here."""
     target = [target] if isinstance(target, int | str) else plain_target(target)
     options = request.method.recorded_options()
     settings = {
@@ -33,7 +33,7 @@ def describe(explainer: Explainer, request: Request, target: Target) -> dict[str
         "tolerance": request.tolerance,
         "seed": request.seed,
         "target": target,
-        **_fingerprint(explainer, request, target),
+        **_fingerprint(explainer, request, target, reference),
     }
     # A user's own method may have an option with the name of a setting, and neither may hide the other.
     for key, value in options.items():
@@ -42,9 +42,9 @@ def describe(explainer: Explainer, request: Request, target: Target) -> dict[str
     return as_stored
 
 
-def _fingerprint(explainer: Explainer, request: Request, target: Target) -> dict[str, Any]:
+def _fingerprint(explainer: Explainer, request: Request, target: Target, reference: Any) -> dict[str, Any]:
     """The explainer's options, its weights, and its scores on one fixed input, whole and hidden."""
-    masker = _reference_masker(explainer, request)
+    masker = explainer.masker(reference, request.method)
     with explainer.engine.open([Query(masker, target)], Needs(), class_names=explainer.class_names) as ((probe,), _):
         scores = probe.scores[0, :_MOST_SCORES].tolist()
         if probe.game.features.backgrounds.count > 1:
@@ -66,14 +66,10 @@ def _fingerprint(explainer: Explainer, request: Request, target: Target) -> dict
         "scores": scores,
         "hidden_scores": together[1:, : _MOST_SCORES // len(masks)].flatten().tolist(),
         **explainer.masker.fingerprint(masker),
-        **method_fingerprint(explainer, request),
+        **method_fingerprint(explainer, request, reference),
         "device": device.type,
         "rounding": _rounding(explainer, device, together, alone),
     }
-
-
-def _reference_masker(explainer: Explainer, request: Request) -> DeviceMasker:
-    return explainer.masker(explainer.masker.reference_input(), request.method)
 
 
 def _whole_and_hidden(masker: DeviceMasker) -> tuple[Tensor, Tensor]:
@@ -100,11 +96,11 @@ def _rounding(explainer: Explainer, device: torch.device, together: Tensor, alon
     return rounding.on_device(device.type)
 
 
-def method_fingerprint(explainer: Explainer, request: Request) -> dict[str, Any]:
+def method_fingerprint(explainer: Explainer, request: Request, reference: Any) -> dict[str, Any]:
     """A user's method may change while its name and options do not. Its values on a made-up game show that."""
     if isinstance(request.method, BatchedMethod):
         return {}
-    masker = _reference_masker(explainer, request)
+    masker = explainer.masker(reference, request.method)
     try:
         query = Query(masker, None, request.budget_for(masker.features))
         values, again = made_up_values(request, query), made_up_values(request, query)

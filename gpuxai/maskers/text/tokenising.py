@@ -27,6 +27,7 @@ _UNLIMITED_LENGTH = 1 << 30
 # A tokenizer works through all of a text before it truncates. So a longer one than this is given to it in part.
 _FIRST_WINDOW = 1 << 17  # characters
 _NOWHERE = (0, 0)  # the span of a token that is never hidden, such as [CLS]
+_WORD_EDGE = re.compile(r"\w\W|\W\w")
 _NOT_SPACE = re.compile(r"\S")
 
 
@@ -101,7 +102,7 @@ class IdMaskerBuilder:
         """The tokenizer's truncated output for the whole text, and where each of its tokens is.
 
         It is given a window on the end of the text that it keeps. That doubles until the tokens fill the model within
-        its first half, which leaves them too far from the cut to be changed by it.
+        one half of it, and a word ends in the other half. The cut is then too far away to change them.
         """
         keeps_end = self._tokenizer.truncation_side == "left"
         size = _FIRST_WINDOW
@@ -121,7 +122,8 @@ class IdMaskerBuilder:
             if size >= len(text):
                 return encoded, tokens
             read_start, read_stop = self._part_read(text, tokens)
-            if read_stop - read_start <= size // 2:
+            spare_start = start if keeps_end else size // 2
+            if read_stop - read_start <= size // 2 and _WORD_EDGE.search(text, spare_start, spare_start + size // 2):
                 return encoded, tokens
             size *= 2
 

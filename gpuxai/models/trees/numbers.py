@@ -5,9 +5,9 @@ from typing import Any
 
 import narwhals.stable.v2 as nw
 import numpy as np
-from scipy import sparse
 
 from gpuxai.core.trees import Floats, Indices
+from gpuxai.io.arrays import is_sparse
 
 # From a data frame and the index of a column of categories to the codes that the model gives its values.
 Coder = Callable[["nw.DataFrame[Any]", int], Any]
@@ -20,7 +20,7 @@ def as_numbers(batch: Any, columns: Indices, *, coder: Coder | None = None, abse
         coder: for a model that has codes for categories. Any other reads their values as numbers.
         absent: what an entry means that a sparse matrix does not store.
     """
-    if sparse.issparse(batch):
+    if is_sparse(batch):
         stored = batch.tocsr()[:, columns].tocoo()
         numbers = np.full(stored.shape, absent, np.float64)
         numbers[stored.row, stored.col] = stored.data
