@@ -2,6 +2,7 @@
 
 import contextlib
 import datetime
+import functools
 import re
 import warnings
 from collections.abc import Collection
@@ -15,6 +16,7 @@ _MONTH_NAME = re.compile("jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec", re.I
 _ORDERS = ("%Y %m %d", "%d %m %Y", "%m %d %Y", "%y %m %d", "%d %m %y", "%m %d %y")
 _NO_YEAR = datetime.datetime(1, 1, 1)  # what dateutil takes for the parts that a cell leaves out
 _YEARS_MARGIN = 20  # how far beyond the background's years one of two digits may lie
+_MOST_CACHED_DAYS = 10_000  # a column of timestamps has far fewer days than cells
 _REMEDY = "Write the dates as 2021-04-25."
 
 
@@ -80,15 +82,23 @@ def _iso(cell: str) -> datetime.datetime | None:
 
 def _readings(parts: re.Match[str]) -> dict[str, datetime.datetime]:
     """The date under each order that makes one of three numbers, with any time of day that follows them."""
-    first, _, second, third, time_of_day = parts.groups()
+    first, _, second, third, rest = parts.groups()
+    moment = _parse(f"2000-01-01{rest}")  # any day will do, as only the time is taken
+    if moment is None:
+        return {}
     readings = {}
+    for order, date in _dates_by_order(f"{first} {second} {third}").items():
+        readings[order] = datetime.datetime.combine(date, moment.timetz())
+    return readings
+
+
+@functools.lru_cache(_MOST_CACHED_DAYS)
+def _dates_by_order(numbers: str) -> dict[str, datetime.date]:
+    dates = {}
     for order in _ORDERS:
         with contextlib.suppress(ValueError):
-            date = datetime.datetime.strptime(f"{first} {second} {third}", order)
-            moment = _parse(f"{date.date()}{time_of_day}") if time_of_day else date
-            if moment is not None:
-                readings[order] = moment
-    return readings
+            dates[order] = datetime.datetime.strptime(numbers, order).date()
+    return dates
 
 
 def _in_words(cell: str) -> datetime.datetime | None:
