@@ -96,7 +96,7 @@ def test_grouped_games_that_ask_for_equally_many_masks_each_get_their_own():
         def evaluate(self, masks, *, outputs=("values",), backgrounds=None):
             return {index: {"values": rows.double().sum(1, keepdim=True)} for index, rows in masks.items()}
 
-    grouped = group_backgrounds(CountsKept(), SamplingOptions([100, 100], tolerance=0.1, seed=0))
+    grouped = group_backgrounds(CountsKept(), SamplingOptions([100, 100], tolerance=0.1, seed=0), ShapleyDistribution())
     one_kept = torch.eye(8, dtype=torch.bool)
     values = grouped.values({0: one_kept, 1: ~one_kept})
     assert (values[0].tolist(), values[1].tolist()) == ([[1, 1, 1]] * 8, [[7, 7, 7]] * 8)

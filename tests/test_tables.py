@@ -96,7 +96,7 @@ def test_a_large_background_is_streamed_and_a_linear_model_stays_exact():
 
 
 def test_backgrounds_share_groups_under_a_large_budget(monkeypatch):
-    monkeypatch.setattr("gpuxai.estimation.background_groups._MOST_OUTPUTS", 1)
+    monkeypatch.setattr("gpuxai.estimation.grouping._MOST_OUTPUTS", 1)
     explainer, row = TabularExplainer(curved, data(100, 9), weights=np.arange(100) + 1), data(1, 9, 1)[0]
     result = explainer.explain(row, budget=400, tolerance=1e-4)
     assert ((result.values - explainer.explain(row, budget=512).values).abs() < 4 * result.stderr).all()

@@ -5,8 +5,11 @@ package, start at `rounds.estimate`, which uses the rest in this order:
 
     distributions, sampling    the weight of each mask, and how a sample is drawn
     background_groups          for tables: masks of its own for each background row
+    grouping                   those rows' groups; of a large background, `background_sample` draws some
+    balancing                  weights that leave those rows no common bias
     estimators                 the choice between the next two, and the `Attribution` made of the result
-    regression                 plain weighted least squares, with its variance
+    regression                 plain weighted least squares, with held-out residuals
+    uncertainty                its variance, and the error bars made of that
     surrogate                  a lower error for the same calls, by `links`, `gaussian_process` and `covariance`
 
 `selection`, `penalties` and `nonlinear` fit sparser or richer models afterwards, with no more calls.

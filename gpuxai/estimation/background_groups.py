@@ -9,102 +9,55 @@ This requires that a mask's weight depend on its size alone, since a reordered m
 The two distributions that break that rule, `BinDistribution` and `CustomKernelDistribution`, are used only for games
 with one background, which are never grouped.
 
+Errors average out only if they have no common bias. For SHAP, `balancing` removes that. Banzhaf weighs all masks alike,
+so each group can also flip a random set of the features, which leaves the groups nothing in common.
+
 A group is a single row unless that would keep too many outputs. The package's docstring has the key to the shapes.
 """
 
-import functools
+import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from gpuxai.core.evaluator import Evaluator, Game, OutputName, Outputs
-from gpuxai.core.features import Backgrounds
 from gpuxai.core.method import SamplingOptions
-from gpuxai.estimation.background_sample import calibrated_mean, sample_backgrounds
+from gpuxai.estimation.background_sample import calibrated_mean
+from gpuxai.estimation.balancing import balancing_factors
+from gpuxai.estimation.distributions import AnyDistribution, CoinDistribution, ShapleyDistribution, sample_for
 from gpuxai.estimation.evaluated import FittedAttribution
+from gpuxai.estimation.grouping import LEAST_BACKGROUNDS, Grouping
+from gpuxai.estimation.sampling import Sample
 from gpuxai.estimation.uncertainty import TINY
 
-_LEAST_BACKGROUNDS = 1000  # up to this many rows, all are used
-_BACKGROUNDS_PER_MASK_PER_FEATURE = 250  # of more rows, this times budget / D are drawn
-_MOST_OUTPUTS = 1 << 20  # kept for one game; past it, rows share groups
-_LEAST_GROUPS = 32  # however many outputs that keeps
 _BLOCK_ELEMENTS = 1 << 22  # of reordered masks at a time
-_GROUPS_PER_COVARIATE = 8  # with fewer, the background's covariates are not used as control variates
-_GROUPING_STREAM = 2  # streams 0 and 1 of a seed draw masks
-
-
-@dataclass(frozen=True, eq=False)
-class _Grouping:
-    """The background rows that are used, the group of each, and each group's order of the features."""
-
-    backgrounds: Tensor  # [R] indices
-    weights: Tensor  # [R], summing to 1
-    chances: Tensor  # [R]: each row's chance of being used
-    groups: Tensor  # [R]: each row's group
-    orders: Tensor  # [J, D]: the column of the shared sample that each feature reads
-
-    @staticmethod
-    def of(game: Game, budget: int, seed: int) -> "_Grouping":
-        rng = np.random.default_rng([seed, _GROUPING_STREAM])
-        n_wanted = max(_LEAST_BACKGROUNDS, _BACKGROUNDS_PER_MASK_PER_FEATURE * budget // game.n_features)
-        sample = sample_backgrounds(game.features.backgrounds, game.background_outputs, n_wanted, rng)
-        n_used = len(sample.rows)
-
-        n_groups = min(n_used, max(_LEAST_GROUPS, _MOST_OUTPUTS // (budget * game.n_targets)))
-        # Rows of like chance share a group. An extreme row that is certain to be used then adds no spread to others.
-        groups = torch.arange(n_used) * n_groups // n_used
-        orders = torch.from_numpy(rng.random((n_groups, game.n_features)).argsort(1))
-        return _Grouping(sample.rows, sample.weights, sample.chances, groups, orders)
-
-    @property
-    def n_groups(self) -> int:
-        return len(self.orders)
-
-    @functools.cached_property
-    def group_weights(self) -> Tensor:
-        """`[J]`, summing to 1."""
-        return self.weights.new_zeros(self.n_groups).index_add_(0, self.groups, self.weights)
-
-    @functools.cached_property
-    def weights_in_group(self) -> Tensor:
-        """`[R]`, summing to 1 in each group."""
-        return self.weights / self.group_weights[self.groups]
-
-    def group_means(self, by_row: Tensor) -> Tensor:
-        """From `[R, V]` to `[J, V]`."""
-        weighted = by_row * self.weights_in_group[:, None]
-        return by_row.new_zeros(self.n_groups, by_row.shape[1]).index_add_(0, self.groups, weighted)
-
-    def by_feature(self, columns: Tensor) -> Tensor:
-        """From `[J * T, D]` in the order of the sample's columns to `[J, T, D]` in that of the features."""
-        return columns.view(self.n_groups, -1, columns.shape[1]).take_along_dim(self.orders[:, None], 2)
 
 
 class _SharedRequest(NamedTuple):
     """Games that ask for the same masks under the same grouping, so that those are reordered only once."""
 
-    grouping: _Grouping
+    grouping: Grouping
     masks: Tensor
     indices: list[int]
 
 
-def group_backgrounds(evaluator: Evaluator, options: SamplingOptions) -> Evaluator:
+def group_backgrounds(evaluator: Evaluator, options: SamplingOptions, distribution: AnyDistribution) -> Evaluator:
     """An evaluator that splits games by background where they gain by it, or the same one if none does."""
-    groupings: dict[int, _Grouping] = {}
-    shared: dict[object, _Grouping] = {}  # the games of one evaluator share their backgrounds
+    with_flips = distribution == CoinDistribution(math.inf)
+    groupings: dict[int, Grouping] = {}
+    shared: dict[object, Grouping] = {}  # the games of one evaluator share their backgrounds
     for index, (game, budget) in enumerate(zip(evaluator.games, options.budgets, strict=True)):
         features = game.features
         is_sampled = not features.is_enumerated_by(budget)
         if features.cheap and features.backgrounds.count > 1 and is_sampled:
             # A sample of the rows follows the targets' outputs. Where all are used, only the targets' number matters.
-            targets = game.targets if features.backgrounds.count > _LEAST_BACKGROUNDS else game.n_targets
+            targets = game.targets if features.backgrounds.count > LEAST_BACKGROUNDS else game.n_targets
             key = (budget, game.n_features, targets)
             if key not in shared:
-                shared[key] = _Grouping.of(game, budget, options.seed)
+                shared[key] = Grouping.of(game, budget, options.seed, with_flips)
             groupings[index] = shared[key]
     if not groupings:
         return evaluator
@@ -114,15 +67,33 @@ def group_backgrounds(evaluator: Evaluator, options: SamplingOptions) -> Evaluat
 class BackgroundGroups(Evaluator):
     """Shows each game that has a grouping as one with J·T targets, group after group. Other games pass through."""
 
-    def __init__(self, evaluator: Evaluator, groupings: Mapping[int, _Grouping]) -> None:
+    def __init__(self, evaluator: Evaluator, groupings: Mapping[int, Grouping]) -> None:
         self._whole = evaluator
         self._groupings = groupings
+        # With none kept each group has an output of its own. With all kept no background shows, unless it is flipped.
+        unknown_ends = {}
+        for index, grouping in groupings.items():
+            ends = torch.tensor([[True], [False]]).repeat(1, evaluator.games[index].n_features)
+            unknown_ends[index] = ends[1:] if grouping.flips is None else ends
         games = list(evaluator.games)
-        # With all kept no background shows, but with none kept each group has an output of its own.
-        none_kept = {index: torch.zeros((1, games[index].n_features), dtype=torch.bool) for index in groupings}
-        for index, group_bases in self._values_by_group(none_kept).items():
-            games[index] = _side_by_side(games[index], groupings[index].n_groups, group_bases[0])
+        for index, group_ends in self._values_by_group(unknown_ends).items():
+            games[index] = _side_by_side(games[index], groupings[index].n_groups, group_ends)
         self.games = games
+
+    def sample(self, index: int, distribution: AnyDistribution, n_masks: int, seed: int) -> Sample:
+        """As `sample_for`, but suited to being shared by the game's groups."""
+        features = self.games[index].features
+        sample = sample_for(distribution, features, n_masks, seed)
+        grouping = self._groupings.get(index)
+        if grouping is None:
+            return sample
+        if grouping.flips is not None:  # a flipped mask may have any size, so none is drawn in full
+            unsampled = 1 - len(sample.masks) / (1 << features.count)
+            return replace(sample, unsampled=torch.full_like(sample.unsampled, unsampled))
+        # With fewer groups the bias is lost in their noise, and removing it would cost more than their calls.
+        if distribution == ShapleyDistribution() and grouping.n_groups >= max(features.count, n_masks / features.count):
+            return replace(sample, weights=sample.weights * balancing_factors(features.count, n_masks, seed))
+        return sample
 
     def evaluate(
         self,
@@ -157,6 +128,22 @@ class BackgroundGroups(Evaluator):
         grouping = self._groupings[index]
         return grouping.group_weights @ by_group.cpu().view(grouping.n_groups, -1)
 
+    def end_gap(self, index: int) -> Tensor:
+        """How far the output with all kept is from that with none kept, as a mean over the groups, `[T]`."""
+        game = self._whole.games[index]
+        if index not in self._groupings:
+            return (game.ends[0] - game.ends[1]).abs()
+        return self.mean_over_groups(index, (self._group_bases(index) - game.ends[0].cpu()).abs().flatten())
+
+    def _group_bases(self, index: int) -> Tensor:
+        """Each group's output with none kept, `[J, T]`."""
+        grouping = self._groupings[index]
+        if grouping.flips is None:
+            return self.games[index].ends[1].cpu().view(grouping.n_groups, -1)
+        by_background = self._whole.games[index].background_outputs
+        assert by_background is not None
+        return grouping.group_means(by_background[grouping.backgrounds])
+
     def merge(self, index: int, attribution: FittedAttribution, outputs: Tensor) -> FittedAttribution:
         """The whole game's attribution, from that of its groups and their outputs `[M, J * T]`."""
         if index not in self._groupings:
@@ -170,12 +157,16 @@ class BackgroundGroups(Evaluator):
         group_values = grouping.by_feature(attribution.values)  # [J, T, D]
         group_uncertainty = attribution.uncertainty.map(grouping.by_feature)
         base = self.mean_over_groups(index, attribution.base)
+        if grouping.flips is not None:  # a slope on 1 - z is its negative on z, and moves the intercept by itself
+            flipped_values = group_values * grouping.flips[:, None]
+            group_values = group_values - 2 * flipped_values
+            base = base + weights @ flipped_values.sum(2)
         if len(grouping.backgrounds) == game.features.backgrounds.count:
             values = torch.tensordot(weights, group_values, 1)
             uncertainty = group_uncertainty.of_weighted_sum(weights)
         else:
-            base_gaps = self.games[index].ends[1].cpu().view(n_groups, -1) - game.ends[1].cpu()  # [J, T]
-            controls = _control_variates(grouping, game.features.backgrounds, base_gaps)
+            base_gaps = self._group_bases(index) - game.ends[1].cpu()  # [J, T]
+            controls = grouping.control_variates(game.features.backgrounds, base_gaps)
             unsampled = grouping.group_means(1 - grouping.chances[:, None])[:, 0]
             values, uncertainty = calibrated_mean(
                 group_values, group_uncertainty, weights, unsampled, controls, n_exact=game.n_targets
@@ -221,13 +212,16 @@ class BackgroundGroups(Evaluator):
             return {index: ends.new_zeros((0, grouping.n_groups * n_targets)) for index in indices}
 
         means = {index: ends.new_zeros((grouping.n_groups, n_masks, n_targets)) for index in indices}
+        columns = masks.T.contiguous().numpy()  # whole rows of this are quicker to pick than columns of the masks
         step = max(1, _BLOCK_ELEMENTS // masks.numel())
         for start in range(0, len(grouping.backgrounds), step):
             block = slice(start, start + step)  # of background rows
             groups = grouping.groups[block]
             # Reordering keeps each mask's size, and so its weight.
-            reordered = torch.from_numpy(masks.numpy()[:, grouping.orders[groups].numpy()])  # [M, rows, D]
-            reordered = reordered.transpose(0, 1).flatten(0, 1).contiguous()  # [rows * M, D]
+            by_feature = columns[grouping.orders[groups].numpy()]  # [rows, D, M]
+            if grouping.flips is not None:
+                by_feature ^= grouping.flips[groups, :, None].numpy()
+            reordered = torch.from_numpy(by_feature.transpose(0, 2, 1).copy()).flatten(0, 1)  # [rows * M, D]
             backgrounds = grouping.backgrounds[block].repeat_interleave(n_masks)
             evaluated = self._whole.values(dict.fromkeys(indices, reordered), dict.fromkeys(indices, backgrounds))
 
@@ -238,27 +232,15 @@ class BackgroundGroups(Evaluator):
         return {index: outputs.transpose(0, 1).flatten(1) for index, outputs in means.items()}
 
 
-def _side_by_side(game: Game, n_groups: int, group_bases: Tensor) -> Game:
-    """The game whose targets are those of J groups, given their outputs with none kept, `[J * T]`."""
+def _side_by_side(game: Game, n_groups: int, group_ends: Tensor) -> Game:
+    """The game whose targets are those of J groups, given their own last end or both, `[1 or 2, J * T]`."""
+    ends = game.ends.repeat(1, n_groups)
+    ends[-len(group_ends) :] = group_ends
     return replace(
         game,
         targets=game.targets * n_groups,
-        ends=torch.stack([game.ends[0].repeat(n_groups), group_bases]),
+        ends=ends,
         spread=game.spread.repeat(n_groups),
         cheap=True,
         precision_error=0.0,  # this error does not average out over groups, so `merge` adds it once
     )
-
-
-def _control_variates(grouping: _Grouping, backgrounds: Backgrounds, base_gaps: Tensor) -> Tensor:
-    """Numbers for each group, `[J, V]`, whose mean over all background rows is known to be zero.
-
-    `base_gaps` `[J, T]` is each group's output with none kept, less the mean over all rows. Correcting for it restores
-    the sum of SHAP's values. Correcting for the means of the table's columns makes a linear model exact.
-    """
-    if backgrounds.covariates is None:
-        return base_gaps
-    covariates = backgrounds.covariates(grouping.backgrounds)
-    if _GROUPS_PER_COVARIATE * covariates.shape[1] >= grouping.n_groups:
-        return base_gaps
-    return torch.cat([base_gaps, grouping.group_means(covariates)], 1)

@@ -10,6 +10,7 @@ Here A is the number of all the rows. The package's docstring has the key to the
 
 from collections.abc import Callable
 from typing import NamedTuple
+from weakref import WeakKeyDictionary
 
 import numpy as np
 import torch
@@ -26,6 +27,8 @@ _MOST_EXTRA_FOR_COLUMNS = 0.15
 _ROWS_PER_BLOCK = 4096
 _RANK_TOLERANCE = 1e-6  # control variates that are this nearly dependent count as one
 _LEAST_UNEXPLAINED = 1e-4  # a floor for 1 - leverage as a divisor
+
+_Z_SCORES: WeakKeyDictionary[Backgrounds, Tensor] = WeakKeyDictionary()  # found once for all the inputs explained
 
 
 class BackgroundSample(NamedTuple):
@@ -49,11 +52,12 @@ def sample_backgrounds(
     usual_rates = count * weights
     rates = usual_rates
     if outputs is not None:
-        distances = (outputs - outputs.median(0).values).norm(dim=1)
+        distances = (outputs - _quantile(outputs, 0.5)).norm(dim=1)
         rates = rates + _extra_rates(distances, usual_rates, _MOST_EXTRA_FOR_OUTPUTS * count)
     if backgrounds.covariates is not None:
-        distances = _largest_squared_z_scores(backgrounds.covariates, weights)
-        rates = rates + _extra_rates(distances, usual_rates, _MOST_EXTRA_FOR_COLUMNS * count)
+        if backgrounds not in _Z_SCORES:
+            _Z_SCORES[backgrounds] = _largest_squared_z_scores(backgrounds.covariates, weights)
+        rates = rates + _extra_rates(_Z_SCORES[backgrounds], usual_rates, _MOST_EXTRA_FOR_COLUMNS * count)
 
     # Priority sampling: each row arrives at a uniformly random time up to 1 / rate, and the earliest are taken. The
     # first that is left out sets the deadline that the others met.
@@ -71,8 +75,7 @@ def sample_backgrounds(
 
 def _extra_rates(distances: Tensor, usual_rates: Tensor, most: float) -> Tensor:
     """What to add to the `usual_rates` `[A]` for rows at these `distances` `[A]`: no more than `most` rows in all."""
-    n_usual = round((1 - _EXTREME_SHARE) * len(distances))
-    usual_distance = distances.kthvalue(n_usual).values
+    usual_distance = _quantile(distances, 1 - _EXTREME_SHARE)
     excess = usual_rates * (distances - usual_distance).clamp_min(0)
 
     # A row is drawn once at most. If the k furthest are certain, the others can share `most` - k draws.
@@ -80,7 +83,13 @@ def _extra_rates(distances: Tensor, usual_rates: Tensor, most: float) -> Tensor:
     rest = furthest.flip(0).cumsum(0).flip(0) + (excess.sum() - furthest.sum()).clamp_min(0)
     affordable = ((most - torch.arange(len(furthest))) / rest.clamp_min(TINY)).amax()
     in_proportion = 1 / usual_distance.clamp_min(TINY)
-    return (excess * torch.minimum(affordable, in_proportion)).clamp_max(1)
+    return excess * torch.minimum(affordable, in_proportion)
+
+
+def _quantile(rows: Tensor, share: float) -> Tensor:
+    """Along the first axis. NumPy's selection is several times quicker than PyTorch's."""
+    rank = int(share * len(rows))
+    return torch.as_tensor(np.partition(rows.numpy(), rank, axis=0)[rank])
 
 
 def _largest_squared_z_scores(covariates: Callable[[Tensor], Tensor], weights: Tensor) -> Tensor:
@@ -107,16 +116,18 @@ def calibrated_mean(
     columns = torch.cat([torch.ones_like(controls[:, :1]), controls], 1)  # the weights' sum is a control too
     known_means = torch.zeros_like(columns[0])
     known_means[0] = 1
-    norms = (scales.square() @ columns.square()).sqrt().clamp_min(TINY)
+    norms = (scales.square() @ columns.square()).sqrt()
+    norms = torch.maximum(norms, _RANK_TOLERANCE * (weights.square() @ columns.square()).sqrt()).clamp_min(TINY)
     columns = columns / norms
     known_means = known_means / norms
 
     design = scales[:, None] * columns
     pseudoinverse = torch.linalg.pinv(design, rtol=_RANK_TOLERANCE)  # [1 + V, J]
     weights = weights + scales * ((known_means - weights @ columns) @ pseudoinverse)
-    exact = slice(1 + n_exact)
-    still_missing = known_means[exact] - weights @ columns[:, exact]
-    weights = weights + scales * (still_missing @ torch.linalg.pinv(design[:, exact], rtol=_RANK_TOLERANCE))
+    # Controls may contradict each other, as where the sample missed a rare category. The first ones then prevail.
+    for first in (slice(1 + n_exact), slice(1)):
+        still_missing = known_means[first] - weights @ columns[:, first]
+        weights = weights + scales * (still_missing @ torch.linalg.pinv(design[:, first], rtol=_RANK_TOLERANCE))
 
     # The jackknife (HC3): each row's residual is that of the regression without it. An extreme row would otherwise pull
     # the regression to itself, and hide its own error.

@@ -52,7 +52,7 @@ def estimate(
     """
     # The surrogate and a selection of features both need a game whole, as the mean over its backgrounds.
     if estimator != "surrogate" and select is None:
-        evaluator = group_backgrounds(evaluator, options)
+        evaluator = group_backgrounds(evaluator, options, distribution)
     estimates = estimate_with_samples(distribution, estimator, evaluator, options, select)
     return [attribution for attribution, _ in estimates]
 
@@ -79,10 +79,12 @@ def estimate_with_samples(
 
     estimates: dict[int, Estimate] = {}
     while n_masks:
-        samples = {
-            index: sample_for(distribution, games[index].features, count, options.seed)
-            for index, count in n_masks.items()
-        }
+        samples = {}
+        for index, count in n_masks.items():
+            if isinstance(evaluator, BackgroundGroups):
+                samples[index] = evaluator.sample(index, distribution, count, options.seed)
+            else:
+                samples[index] = sample_for(distribution, games[index].features, count, options.seed)
         evaluated_samples = known.extend_to(samples)
         attributions = attribute_samples(distribution, estimator, evaluated_samples, select)
 
@@ -180,5 +182,5 @@ def _barely_moved(evaluator: Evaluator, index: int, outputs: Tensor) -> bool:
         # Each group is measured by itself first. In any one row the groups saw different masks, so the mean of their
         # outputs is no output of the whole game, and their movements could cancel in it.
         sampled_range = evaluator.mean_over_groups(index, sampled_range)
-        gap = evaluator.mean_over_groups(index, gap)
+        gap = evaluator.end_gap(index)
     return bool((sampled_range < _LEAST_MOVEMENT * gap).any() or not sampled_range.any())

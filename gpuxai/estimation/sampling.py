@@ -90,7 +90,8 @@ def _draw(distribution: MaskDistribution, n_features: int, n_pairs: int, seed: i
     rates = (size_rates[sizes] + size_rates[n_features - sizes]) / size_rates.sum() / masks_per_pair
     rates = np.maximum(rates, _LEAST_RATE)
 
-    # A small sample may leave some slope undetermined, and is then drawn again.
+    # A small sample may leave some slope undetermined, and is then drawn again. Under a very narrow kernel every
+    # attempt may, and the regression then gives such slopes error bars as wide as the outputs' range.
     is_safe = 2 * n_pairs + 2 >= safe_budget(n_features)
     for attempt in range(_MOST_ATTEMPTS):
         strata, expected_counts = _allocate(rates, capacity, n_pairs, np.random.default_rng([seed, attempt, 0]))

@@ -139,6 +139,7 @@ def refine(
     # Step 4. The error bars take the residuals' variance as it is widened for a small sample.
     variance = _variance(design, values, trust, residual_fit.variance, surrogate_fit.variance)
     squared_stderr = _variance(design, values, trust, residual_fit.uncertainty.squared_stderr(), surrogate_fit.variance)
+    squared_stderr = torch.maximum(squared_stderr, residual_fit.uncertainty.floor)
 
     # Step 5. A plain fit with no variance is exact, as it is for an additive game, and stays as it is.
     gain = 1 - _ratio_of_sums(variance, plain.variance)

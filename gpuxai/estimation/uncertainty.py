@@ -60,7 +60,7 @@ class Uncertainty:
     def of_weighted_sum(self, weights: Tensor) -> "Uncertainty":
         """From J independent estimates `[J, T, D]` to their sum `[T, D]` under these weights `[J]`.
 
-        Their samples count as one large sample, which needs each allowance for bad luck once, and not J times.
+        Their samples count as one large sample, which allows for a missed draw once, and not J times.
         """
         squared_weights = weights.square()[:, None, None]
         variances = squared_weights * self.variance
@@ -70,7 +70,7 @@ class Uncertainty:
             variance=variance,
             inverse_degrees=(shares.square() * self.inverse_degrees).sum(0),  # the Welch-Satterthwaite formula
             missed_draw=(squared_weights * self.missed_draw).amax(0),
-            floor=(squared_weights * self.floor).amax(0),
+            floor=(squared_weights * self.floor).sum(0),
         )
 
     def squared_stderr(self) -> Tensor:
