@@ -16,6 +16,7 @@ PARTS = {
     "memory": "memory",
     "accuracy": "accuracy.report",
     "hostile": "accuracy.hostile",
+    "coverage": "accuracy.coverage",
     "race": "accuracy.report",
     "dataset": "dataset",
     "throughput": "dataset",
