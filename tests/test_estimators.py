@@ -110,8 +110,10 @@ def test_a_tuned_threshold_decides_the_predicted_class():
     row = IRIS[np.abs(model.predict_proba(IRIS)[:, 1] - 0.3).argmin()]
     explainer = TabularExplainer(model, IRIS)
     assert explainer.explain(row).target_names == ("True",)
-    with pytest.raises(ValueError, match="predict method"):
-        explainer.explain(row, "anchors")
+    by_predict = TabularExplainer(model.predict, IRIS).explain(row, "anchors", budget=500)
+    assert explainer.explain(row, "anchors", budget=500).rule == by_predict.rule
+    importance = gpuxai.permutation_importance(explainer, IRIS, SPECIES == 2)
+    assert importance.score == pytest.approx(model.score(IRIS, SPECIES == 2))
 
 
 TRAITS = (IRIS[:, :3] > np.median(IRIS[:, :3], 0)).astype(int)
@@ -219,3 +221,11 @@ def test_a_datasets_label_is_a_label():
         list(explainer.explain_many([(IRIS[0], 0)], targets="label"))
     labels = np.where(SPECIES == 2, 2, 1)
     assert gpuxai.permutation_importance(explainer, IRIS, labels).score == explainer.model.score(IRIS, labels)
+
+
+@pytest.mark.parametrize("objective", ["binary:logitraw", "reg:logistic"])
+def test_an_xgboost_estimators_objective_says_what_it_gives(objective):
+    kind = xgboost.XGBClassifier if objective.startswith("binary") else xgboost.XGBRegressor
+    model = kind(n_estimators=3, objective=objective).fit(IRIS, SPECIES == 2)
+    found = TabularExplainer(model, BACKGROUND, output="log_odds").explain(IRIS[140])
+    assert found.prediction.item() == pytest.approx(model.predict(IRIS[140:141], output_margin=True)[0], abs=1e-5)

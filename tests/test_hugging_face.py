@@ -77,6 +77,11 @@ def test_the_problem_type_says_what_the_scores_mean(bert, tmp_path):
     model = saved(tmp_path, bert[1], num_labels=3, problem_type="multi_label_classification")
     log_odds, raw = (TextExplainer(model, bert[1], output=output).explain(TEXT) for output in ("log_odds", "raw"))
     assert_close(log_odds.values, raw.values)
+    subclass = type("Toxicity", (type(model),), {}).from_pretrained(tmp_path)
+    for wrapped in (torch.compile(model, backend="eager"), model.forward, subclass):
+        found = TextExplainer(wrapped, bert[1], output="log_odds").explain(TEXT)
+        assert found.target_names == raw.target_names
+        assert_close(found.values, raw.values)
     model.config.problem_type = "regression"
     with pytest.raises(ValueError, match="regressor"):
         TextExplainer(model, bert[1], output="probability").explain(TEXT)
@@ -106,6 +111,12 @@ def test_folders_are_matched_to_classes_by_name(tmp_path, photo, wrap):
 )
 def test_as_many_folders_as_classes_go_in_order_unless_their_names_differ(tmp_path, photo, class_names, expected):
     assert explained_classes(tmp_path, photo, "abcdef", class_names) == expected
+
+
+def test_plurals_and_short_forms_are_matched(tmp_path, photo):
+    names = ["positive", "negative", "dog", "cat", "owl", "fox"]
+    folders = ["cats", "dogs", "foxes", "neg", "owls", "pos"]
+    assert explained_classes(tmp_path, photo, folders, names, target_transform=torch.tensor) == [3, 2, 5, 1, 4, 0]
 
 
 def test_labels_that_the_user_has_renumbered_are_indices(tmp_path, photo):

@@ -1,9 +1,11 @@
 """Each row gets the answer that it would get alone, whatever shares its batch or its model."""
 
 import copy
+import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
+import pandas as pd
 import pytest
 import torch
 import transformers
@@ -92,10 +94,10 @@ def test_a_little_noise_is_refused():
         TabularExplainer(lambda x: x.sum(1) + 0.02 * torch.randn(len(x)), torch.zeros(1, 4)).explain(torch.ones(4))
 
 
-def test_an_ordinary_model_keeps_its_batches_and_pays_two_rows_alone(image):
+def test_an_ordinary_model_keeps_its_batches_and_pays_three_rows_alone(image):
     model = Recorder(conv_net().eval())
     found = ImageExplainer(model, **GRID, output="probability").explain(image)
-    assert model.sizes.count(1) == 2
+    assert model.sizes.count(1) == 3
     assert found.n_evals == sum(model.sizes)
 
 
@@ -142,3 +144,81 @@ def test_threads_take_turns_with_a_module_in_training(method, shares_explainer, 
         assert_close(list(threads.map(explain, images)), expected)
     assert_close(model.state_dict(), state, atol=0, rtol=0)
     assert all(layer.training for layer in model.modules())
+
+
+@pytest.mark.parametrize("method", ["lrp", "gradcam"])
+def test_another_thread_may_go_on_calling_the_module(image, method):
+    model, batch = nn.Sequential(nn.Conv2d(3, 2, 3), nn.ReLU(), nn.Flatten(), nn.Linear(392, 2)).eval(), image[None]
+    explainer = ImageExplainer(model, **GRID)
+    expected_values, expected_scores = explainer.explain(image, method).values, model(batch)
+    done = threading.Event()
+
+    def serve():
+        while not done.is_set():
+            assert torch.equal(model(batch), expected_scores)
+
+    with ThreadPoolExecutor(1) as threads:
+        serving = threads.submit(serve)
+        try:
+            for _ in range(5):
+                assert_close(explainer.explain(image, method).values, expected_values)
+        finally:
+            done.set()
+        serving.result()
+
+
+def rowwise(function):
+    return lambda frame: np.concatenate([function(frame.iloc[[index]]) for index in range(len(frame))])
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda frame: frame.income - frame.income.mean() + frame.age.fillna(0),
+        lambda frame: frame.age.fillna(frame.age.median()).fillna(0) * frame.income,
+        lambda frame: frame.town.astype("category").cat.codes * 10.0 + frame.income,
+        lambda frame: 1e4 + 0.05 * (frame.income - frame.income.mean()) + 0.05 * frame.age.fillna(0) / 30,
+    ],
+)
+@pytest.mark.parametrize("row", [0, 3])
+def test_a_function_that_takes_statistics_of_its_frame(function, row):
+    frame = pd.DataFrame({"age": [30, 40, np.nan, 50, 20], "income": [1.0, 2, 3, 5, 4], "town": list("aabab")})
+    found, expected = (TabularExplainer(f, frame).explain(frame.iloc[row]) for f in (function, rowwise(function)))
+    assert_close(found.values, expected.values)
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_a_maximum_over_padding(bert, seed):
+    torch.manual_seed(seed)
+    embedding, head = nn.Embedding(len(bert[1]), 8, padding_idx=0), nn.Linear(8, 2)
+
+    def model(input_ids, attention_mask):
+        return head(embedding(input_ids).amax(1))
+
+    found, expected = (TextExplainer(model, bert[1], batch_size=size).explain(TEXTS[0]) for size in (None, 1))
+    assert_close(found.values, expected.values)
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_16_bits_hide_no_dependence(image, dtype):
+    model = nn.Sequential(nn.BatchNorm2d(3, track_running_stats=False), conv_net(), nn.Softmax(1)).to(dtype)
+    options = {"segments": "grid", "n_segments": 4, "fill": image.flip(1) / 2}
+    found, expected = (ImageExplainer(model, batch_size=size, **options).explain(image) for size in (None, 1))
+    assert_close(found.values, expected.values)
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: torch.jit.script(nn.BatchNorm2d(3)),
+        lambda: torch.export.export(
+            nn.BatchNorm2d(3), (torch.rand(4, 3, 16, 16),), dynamic_shapes=({0: torch.export.Dim.DYNAMIC},)
+        ).module(),
+        lambda: nn.InstanceNorm2d(3, track_running_stats=True),
+    ],
+)
+def test_other_norms_in_training_are_refused(image, make):
+    norm = make()
+    with pytest.raises(ValueError, match="training mode"):
+        ImageExplainer(lambda batch: norm(batch)[:, :, 0, 0], **GRID).explain(image)

@@ -54,8 +54,8 @@ def test_an_input_that_is_a_sequence_is_not_split_into_an_input_and_a_label(cont
 @pytest.mark.parametrize("batch_size", [None, 2, 4])
 def test_a_loader_does_not_mix_the_parts_of_different_inputs(container, batch_size):
     rows = [[1, 2], [30, 40], [5, 6]]
-    loader = DataLoader([(container(map(torch.tensor, row)), 0) for row in rows], batch_size=batch_size)
-    many = Explainer(total, Parts).explain_many(loader, targets="label")
+    loader = DataLoader([(container(map(torch.tensor, row)), 1) for row in rows], batch_size=batch_size)
+    many = Explainer(total, Parts, scores="logits").explain_many(loader, targets="label")
     assert [one.values[0].round().tolist() for one in many] == rows
 
 

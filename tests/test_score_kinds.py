@@ -105,6 +105,8 @@ SMALL = linear([0.1, 0.2, 0.1, 0.2, 0.0, 0.1], [0.3, 0.1])  # its logits all lie
         (lambda: lambda x: SMALL(x).sigmoid_().tolist(), expit([0.7, 0.4])),
         (lambda: torch.jit.script(nn.Sequential(SMALL, nn.Sigmoid())), expit([0.7, 0.4])),
         (lambda: torch.compile(nn.Sequential(SMALL, nn.Sigmoid()), backend="eager"), expit([0.7, 0.4])),
+        (lambda: lambda x: (SMALL(x).sigmoid() + 1 - (-SMALL(x)).sigmoid()).clamp(0, 2) / 2, expit([0.7, 0.4])),
+        (lambda: lambda x: nn.functional.logsigmoid(SMALL(x)).exp(), expit([0.7, 0.4])),
         (lambda: lambda x: torch.stack([SMALL(x).sigmoid()] * 2).mean(0), expit([0.7, 0.4])),
         (lambda: lambda x: torch.cat([SMALL(x), x[:, :1] * 0], 1).softmax(1)[:, :2], [0.446947, 0.331106]),
     ],
@@ -114,7 +116,9 @@ def test_the_last_operation_proves_it(make, expected):
     assert found.prediction.tolist() == pytest.approx(list(expected), abs=1e-6)
 
 
-@pytest.mark.parametrize("ending", [torch.tanh, lambda s: s.clamp(0, 1), lambda s: s.numpy() ** 2])
+@pytest.mark.parametrize(
+    "ending", [torch.tanh, lambda s: s.clamp(0, 1), lambda s: s.numpy() ** 2, lambda s: s.sigmoid() @ torch.eye(2)]
+)
 def test_other_operations_prove_nothing(ending):
     with pytest.raises(ValueError, match="scores="):
         TabularExplainer(lambda x: ending(SMALL(x)), ZEROS, output="sigmoid").explain(ROW)
@@ -158,3 +162,10 @@ def test_a_binary_margin_gives_both_classes_their_probability(kind):
     found = TabularExplainer(model.decision_function, TABLE[:5], output="probability").explain(-np.ones(3))
     assert found.target_names == ("no",)
     assert found.prediction.item() == pytest.approx(expit(-model.decision_function(-np.ones((1, 3))))[0])
+
+
+def test_a_label_and_a_logarithm_get_no_sigmoid():
+    with pytest.raises(ValueError, match="whole number"):
+        TabularExplainer(lambda rows: rows.argmax(1), ZEROS, output="probability").explain(torch.arange(3.0))
+    with pytest.raises(ValueError, match=r"torch\.exp"):
+        TabularExplainer(lambda rows: SMALL(rows).log_softmax(1)[:, 0], ZEROS, output="probability").explain(ROW)

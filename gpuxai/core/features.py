@@ -78,6 +78,7 @@ class Backgrounds:
     # From the indices of K backgrounds to numbers that describe each, less their mean over all: [K, P] float64.
     # A sample of the backgrounds uses them as control variates.
     covariates: Callable[[Tensor], Tensor] | None = None
+    contrasting: tuple[int, int] | None = None  # two that are unlike the first, on which to try a model
 
 
 class Differences(NamedTuple):

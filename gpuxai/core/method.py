@@ -48,6 +48,7 @@ class Needs:
     # With the last two, the features' neighbourhood is `Bins`.
     table_fill: Literal["background", "bins", "real rows"] = "background"
     backgrounds_apart: bool = False  # it can explain each background by itself, and so takes `Features.differences`
+    own_decision: bool = False  # use a classifier's `predict`, if that is known not to follow its greatest score
     score_kind: bool = False  # it asks what the scores mean, even where they are explained as they are
     decision: bool = False  # it reads the "decision" output
     margin: float | None = None  # a regressor's decision stands while its output is this near the prediction

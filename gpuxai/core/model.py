@@ -31,6 +31,7 @@ class ScoreKind(enum.Enum):
     BINARY_LOGITS = enum.auto()  # the log-odds of two classes, each the other's negative
     PROBABILITIES = enum.auto()  # of classes that exclude each other, so a row sums to 1
     INDEPENDENT_PROBABILITIES = enum.auto()  # each column on its own, as from a sigmoid
+    LOG_PROBABILITIES = enum.auto()  # a softmax can take them for logits, but a sigmoid cannot
     LABELS = enum.auto()  # one column of integers, which may be the predicted class
     AMOUNTS = enum.auto()  # from a regressor
     UNKNOWN = enum.auto()  # numbers from 0 to 1, which may be probabilities or small logits
@@ -76,6 +77,8 @@ class ModelAdapter(ABC):
     known_kind: ScoreKind | None = None
     # A classifier's `predict`, where another method gives the scores. It may not choose the class that scores highest.
     predictor: "ModelAdapter | None" = None
+    has_own_decision_rule: bool = False  # it is known not to, as under a tuned threshold
+    has_independent_columns: bool = False  # it is known to be a multi-label model
     saved_class_names: Sequence[str] | None = None  # those that came with a model that was loaded by name
     one_column_kind: ScoreKind | None = None  # set only in a copy from `with_both_classes`
     text_input: TextInput = TextInput()

@@ -17,7 +17,7 @@ from gpuxai.engine.devices import threads
 Reader = Callable[[Tensor], Tensor]  # from a batch's scores [B, C] to the columns that are kept of them
 
 
-class Batching(enum.IntEnum):
+class Batching(enum.Enum):
     """Which rows may share a forward pass, from the fastest way to the one that suits every model."""
 
     ANY = enum.auto()
@@ -105,7 +105,7 @@ class Batcher:
         runner: Runner,
         maskers: Sequence[DeviceMasker],
         masks: Sequence[Tensor],
-        backgrounds: Sequence[Tensor] | None = None,
+        backgrounds: Sequence[Tensor | None] | None = None,
     ) -> list[Tensor]:
         """All scores `[M, C]` for each masker's masks, with the backgrounds that are named or else the first."""
         readers = {"scores": _unchanged}

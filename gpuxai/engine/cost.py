@@ -11,6 +11,8 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from gpuxai.engine import training_mode
+
 # All of these are in multiply-adds.
 # A row of this much work takes about as long as the surrogate spends on each mask. Below it the surrogate would more
 # than double the time for a given number of masks, which is what the peers' front ends are judged by.
@@ -39,12 +41,7 @@ class WorkCounter(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        # A module is put in eval mode, but a function may hide one. This stops it before its statistics change.
-        if func is torch.nn.functional.batch_norm and kwargs["training"] and args[1] is not None:
-            raise ValueError(
-                "The model holds a batch norm in training mode, whose answers depend on the batch and change the "
-                "model. Call .eval() on any module inside it, or give the explainer the module itself."
-            )
+        training_mode.check_function(func, args, kwargs)
         result = func(*args, **kwargs)
         if func in _LINEAR_LAYERS and len(args) > 1 and isinstance(args[1], Tensor):
             weight = args[1]  # [units, ...]

@@ -78,9 +78,12 @@ class Engine:
             raise ValueError("These inputs cannot share a batch. Open an evaluation for each kind.")
         device = self.device(queries[0].masker.device)
         batcher = Batcher(self.batch_size(queries[0].masker), on_progress)
-        with self.model.eval_no_grad(device):
+        model = self.model
+        if needs.own_decision and model.has_own_decision_rule and model.predictor is not None:
+            model = model.predictor
+        with model.eval_no_grad(device):
             # First, a few masks on the model as given settle the targets, and show what kind of model it is.
-            prober = Prober(self.options, batcher, make_variant(self.model, device, self._moved_copy))
+            prober = Prober(self.options, batcher, make_variant(model, device, self._moved_copy))
             probes, observed = prober.probe(queries, needs, class_names)
             as_given = prober.as_given
 

@@ -1,10 +1,11 @@
 """Checking that a row's scores depend on that row alone, and not on its batch, its padding or chance.
 
-A mask and its complement run among the probe's other masks, and then without them. Whatever a model takes from its
-whole batch, such as the greatest value or the longest text, one of the two lacks.
+A few rows run among the probe's others, and then without them. They are chosen so that whatever a model takes from its
+whole batch, such as the greatest value, a column's median or the longest text, some of them lack.
 """
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -14,59 +15,107 @@ from gpuxai.core.masker import DeviceMasker
 from gpuxai.core.probabilities import in_unit_range
 from gpuxai.engine.batches import Batcher, Batching, Runner
 
-N_CHECKED = 2  # the masks that run twice
+USUAL_CALLS = 4  # what the check adds to a probe that has partial masks and one background
 
 # Two answers may differ by this share of a score's spread over the probe's masks, plus what rounding explains.
 _SHARE_OF_SPREAD = 1e-3
 _ROUNDING = {"cpu": 1e-5, "cuda": 2e-3}  # a GPU picks its kernels by batch size, and some of them use TensorFloat-32
-_ROUNDING_EPSILONS = 8  # or this many times the machine epsilon of the model's arithmetic, if that is more
 _USUAL_LOGIT = 10  # a probability's relative error is its logit's absolute one
-
-CALL_EVAL = "Call .eval() on any module inside it"
-
-
-def with_complement(masks: Tensor) -> tuple[Tensor, list[int]]:
-    """A probe's masks, extended if need be so that two are each other's complement, and the rows of those two."""
-    if len(masks) == N_ENDS:
-        return masks, [0, 1]
-    return torch.cat([masks, ~masks[N_ENDS, None]]), [N_ENDS, len(masks)]
+_LAST_PLACES = 4  # the scores themselves are rounded too, by so many times their dtype's epsilon at most
+_FLOAT64_SHARE = 0.01  # of the spread: the most that is put down to float32 arithmetic behind float64 scores
 
 
-def scores_apart(
-    batcher: Batcher, runner: Runner, maskers: Sequence[DeviceMasker], pairs: Sequence[Tensor], copies: int = 1
-) -> list[Tensor]:
-    """The scores `[2, C]` of each input's pair of masks, with no padding, and in other company than in the probe.
+class Trial(NamedTuple):
+    """One input's probe, with the rows that the check adds to it."""
 
-    The first input's rows run alone, or beside `copies` of themselves. A call for each row of every other input would
-    cost a small model more than its explanations do, so those share a batch.
+    masker: DeviceMasker
+    masks: Tensor  # [P + added, D]
+    backgrounds: Tensor | None  # [P + added], if the masker has several
+    checked: list[int]  # the rows that also run apart
+
+    @staticmethod
+    def of(masker: DeviceMasker, masks: Tensor) -> "Trial":
+        """The checked rows keep some features, the other features, and none. The last two show other backgrounds."""
+        backgrounds = masker.features.backgrounds
+        first, second = backgrounds.contrasting or (backgrounds.count // 2, backgrounds.count - 1)
+        added: list[tuple[Tensor, int]] = []
+        checked = [0]
+        if len(masks) > N_ENDS:
+            checked = [N_ENDS]
+            # Padding matters most to the shortest text, and an empty one may be nothing but padding.
+            only_one_kept = torch.arange(masks.shape[1]) == 0
+            added.append((only_one_kept if masker.pads_rows else ~masks[N_ENDS], first))
+        if backgrounds.count > 1:
+            added.append((masks[1], second))
+        else:
+            checked.append(1)
+
+        checked += range(len(masks), len(masks) + len(added))
+        named = torch.tensor([0] * len(masks) + [background for _, background in added])
+        all_masks = torch.stack([*masks, *(mask for mask, _ in added)])
+        return Trial(masker, all_masks, named if backgrounds.count > 1 else None, checked)
+
+    def only(self, rows: list[int]) -> "Trial":
+        backgrounds = None if self.backgrounds is None else self.backgrounds[rows]
+        return Trial(self.masker, self.masks[rows], backgrounds, [])
+
+
+def run_together(batcher: Batcher, runner: Runner, trials: Sequence[Trial]) -> list[Tensor]:
+    """The scores of every row of each trial."""
+    maskers = [trial.masker for trial in trials]
+    return batcher.scores(runner, maskers, [trial.masks for trial in trials], [trial.backgrounds for trial in trials])
+
+
+def run_apart(batcher: Batcher, runner: Runner, trials: Sequence[Trial], copies: int = 1) -> list[list[Tensor]]:
+    """The scores `[C]` of each trial's checked rows, with no padding, and in other company than in the probe.
+
+    The first input's rows run alone, or in so many `copies`. A call for each row of every other input would cost a
+    small model more than its explanations do, so those share a batch, with one row from each.
     """
-    apart = Batcher(batcher.size, batching=max(batcher.batching, Batching.UNPADDED))
-    by_mask = []
-    for index in range(N_CHECKED):
-        masks = [pair[index, None] for pair in pairs]
-        (first,) = apart.scores(runner, maskers[:1], [masks[0].repeat(copies, 1)])
-        by_mask.append([first[:1], *apart.scores(runner, maskers[1:], masks[1:])])
-    return [torch.cat(rows) for rows in zip(*by_mask, strict=True)]
+    apart = Batcher(batcher.size, batching=Batching.UNPADDED)
+    scores: list[list[Tensor]] = [[] for _ in trials]
+    for row in trials[0].checked:
+        (alone,) = run_together(apart, runner, [trials[0].only([row] * copies)])
+        scores[0].append(alone[0])
+    for turn in range(max(len(trial.checked) for trial in trials)):
+        indices = [index for index in range(1, len(trials)) if turn < len(trials[index].checked)]
+        rows = [trials[index].only([trials[index].checked[turn]]) for index in indices]
+        for index, row_scores in zip(indices, run_together(apart, runner, rows), strict=True):
+            scores[index].append(row_scores[0])
+    return scores
 
 
-def agree(scores: Tensor, rows: list[int], apart: Tensor, arithmetic: torch.dtype | None) -> bool:
-    """Whether some rows of a probe's `scores` `[P, C]` equal, up to rounding, what their masks gave `apart`.
+def all_agree(
+    trials: Sequence[Trial], together: Sequence[Tensor], apart: Sequence[list[Tensor]], rounding: float = 0.0
+) -> bool:
+    """Whether every checked row gave the same scores both times.
 
     Args:
-        arithmetic: the model's, if that is known to be coarser than its scores' dtype.
+        rounding: the relative error of the model's arithmetic, if that is coarser than float32's.
     """
-    rounding = _ROUNDING[scores.device.type]
-    for dtype in (scores.dtype, arithmetic):
-        if dtype is not None and dtype.is_floating_point:
-            rounding = max(rounding, _ROUNDING_EPSILONS * torch.finfo(dtype).eps)
+    comparisons = zip(trials, together, apart, strict=True)
+    return all(_agree(scores, trial.checked, rows, rounding) for trial, scores, rows in comparisons)
 
-    scores, apart = _finite(scores), _finite(apart)
-    if scores[rows].shape != apart.shape:
-        return False
+
+def _agree(scores: Tensor, checked: list[int], apart: list[Tensor], rounding: float) -> bool:
+    if any(row.shape != scores.shape[1:] for row in apart):
+        raise ValueError(
+            "The number of the model's scores changes with its input, as when it scores each token. "
+            "Pass output= a function that reduces them to one score or row of scores per input."
+        )
+    rounding = max(rounding, _ROUNDING[scores.device.type])
+    is_float64 = scores.dtype == torch.float64
+    epsilon = torch.finfo(scores.dtype).eps if scores.is_floating_point() else 0.0
+    scores, apart_scores = _finite(scores), _finite(torch.stack(apart))
+
+    spread = scores.std(0)
     # A small probability matters as much as a large one, as its class may be the target.
-    size = _USUAL_LOGIT * scores[rows] if in_unit_range(scores) else scores.abs().max()
-    allowed = _SHARE_OF_SPREAD * scores.std(0) + rounding * size
-    return bool(((apart - scores[rows]).abs() <= allowed).all())
+    size = _USUAL_LOGIT * scores[checked] if in_unit_range(scores) else scores.abs().max()
+    from_arithmetic = rounding * size
+    if is_float64:  # or a large offset would hide everything
+        from_arithmetic = from_arithmetic.clamp_max(_FLOAT64_SHARE * spread.max())
+    allowed = _SHARE_OF_SPREAD * spread + from_arithmetic + _LAST_PLACES * epsilon * scores[checked].abs()
+    return bool(((apart_scores - scores[checked]).abs() <= allowed).all())
 
 
 def _finite(scores: Tensor) -> Tensor:

@@ -15,7 +15,7 @@ def column_of_class(label: int, classes: tuple[str, ...], names: Sequence[str]) 
     matches = _matches(classes, tuple(names))
     has_same_order = all(index in columns for index, columns in enumerate(matches) if columns)
     if len(classes) == len(names) and has_same_order:
-        return label
+        return _by_beginnings(classes, tuple(names))[label]
     if len(matches[label]) == 1:
         return matches[label][0]
     found = "several" if matches[label] else "none"
@@ -23,6 +23,19 @@ def column_of_class(label: int, classes: tuple[str, ...], names: Sequence[str]) 
         f"The dataset's class {classes[label]!r} is one of {len(classes)}, and its name matches {found} of the model's "
         f"{len(names)}. Give the explainer class_names that match, or pass targets= the model's class for each input."
     )
+
+
+@functools.lru_cache(maxsize=8)
+def _by_beginnings(classes: tuple[str, ...], names: tuple[str, ...]) -> Sequence[int]:
+    """Each class's column, if all names pair off as "cats" with "cat" or "neg" with "negative"; else its index."""
+    first_names = [_synonyms(name)[0] for name in names]
+    columns = []
+    for own, *_ in map(_synonyms, classes):
+        alike = [index for index, name in enumerate(first_names) if name.startswith(own) or own.startswith(name)]
+        if len(alike) != 1 or alike[0] in columns:
+            return range(len(classes))
+        columns.append(alike[0])
+    return columns
 
 
 @functools.lru_cache(maxsize=8)

@@ -15,10 +15,12 @@ from gpuxai.core.model import ScoreKind
 
 # The dispatcher's names for operations, without the underscore that marks a variant.
 _MAKE_PROBABILITIES = {"sigmoid", "softmax", "hardsigmoid"}
-_MAKE_LOGITS = {"addmm", "addmv", "baddbmm", "bmm", "convolution", "dot", "linear", "mm", "mv"}
-# Those that pick, move or average numbers, and so leave them what they were.
-_KEEP_EITHER = {"amax", "cat", "clone", "gather", "index", "index_select", "max", "mean", "stack", "to_copy"}
-_KEEP_LOGITS = {"add", "div", "mul", "neg", "sub", "sum"}  # as a bias or a temperature does
+_MAKE_LOG_PROBABILITIES = {"log_sigmoid_forward", "log_softmax"}
+_LAYERS = {"addmm", "addmv", "convolution", "linear"}
+_PRODUCTS = {"baddbmm", "bmm", "dot", "mm", "mv"}
+_SELECTIONS = {"amax", "cat", "clone", "gather", "index", "index_select", "max", "stack", "to_copy"}
+# As in a bias, a temperature, a complement or an ensemble's mean.
+_ARITHMETIC = {"add", "div", "mean", "mul", "neg", "rsub", "sub", "sum"}
 
 _MOST_RECENT = 16  # results that are kept, as a model may do a little more after it has made its scores
 
@@ -57,15 +59,25 @@ class LastOperation(TorchDispatchMode):
 
 
 def _result_kind(operation: str, input_kinds: set[ScoreKind]) -> ScoreKind:
-    if operation in _MAKE_PROBABILITIES:
+    known = input_kinds - {ScoreKind.UNKNOWN}  # an index, a weight or a constant is unknown
+    if operation in _MAKE_PROBABILITIES or (operation == "exp" and known == {ScoreKind.LOG_PROBABILITIES}):
         return ScoreKind.PROBABILITIES
-    if operation in _MAKE_LOGITS:
+    if operation in _MAKE_LOG_PROBABILITIES or (operation == "log" and known == {ScoreKind.PROBABILITIES}):
+        return ScoreKind.LOG_PROBABILITIES
+    if operation in _LAYERS:
         return ScoreKind.LOGITS
-    known = input_kinds - {ScoreKind.UNKNOWN}  # an index, a bias or a constant
-    if operation in _KEEP_EITHER and len(known) == 1:
-        return known.pop()
-    if operation in _KEEP_LOGITS and known == {ScoreKind.LOGITS}:
-        return ScoreKind.LOGITS
+    if operation in _PRODUCTS:
+        if input_kinds == {ScoreKind.PROBABILITIES}:  # a mixture
+            return ScoreKind.PROBABILITIES
+        # Probabilities times a matrix may be a sum of some of them, or a layer without a bias after a sigmoid.
+        return ScoreKind.UNKNOWN if ScoreKind.PROBABILITIES in known else ScoreKind.LOGITS
+    if len(known) != 1:
+        return ScoreKind.UNKNOWN
+    (kind,) = known
+    if operation in _SELECTIONS or (operation == "clamp" and kind is ScoreKind.PROBABILITIES):
+        return kind
+    if operation in _ARITHMETIC and kind is not ScoreKind.LOG_PROBABILITIES:  # a difference of those is a logit
+        return kind
     return ScoreKind.UNKNOWN
 
 

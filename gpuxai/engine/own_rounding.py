@@ -36,11 +36,11 @@ def with_own_rounding(
     ]
     errors = [0.0] * len(probes)
     with suppress(RuntimeError, TypeError):  # a model with kernels of its own may need its 16 bits
-        errors = measure_errors(_in_float32(runner), samples, batcher, needs.sums_to_difference)
+        errors = measure_errors(in_float32(runner), samples, batcher, needs.sums_to_difference)
 
     measured = []
     for probe, sample, error in zip(probes, samples, errors, strict=True):
-        # No error at all means that the model stayed in 16 bits, as TorchScript and its own autocast do.
+        # No error at all means that the model stayed in 16 bits, as TorchScript may.
         error = error or _one_rounding(sample.outputs, half)
         # A few masks may all be ones where the output is saturated, so the type's own epsilon is added.
         error = min(math.hypot(error, torch.finfo(half).eps), _MOST_ERROR)
@@ -49,9 +49,11 @@ def with_own_rounding(
     return measured
 
 
-def _in_float32(runner: Runner) -> Runner:
+def in_float32(runner: Runner) -> Runner:
+    """The same model, with each of its operations in float32."""
+
     def forward(batch: Any, n_rows: int) -> Tensor:
-        with cost.uncompiled(), _InFloat32():
+        with cost.uncompiled(), _InFloat32(runner.format.device):
             return runner.forward(batch, n_rows)
 
     dtype = None if runner.format.dtype is None else torch.float32
@@ -67,11 +69,16 @@ def _one_rounding(outputs: Tensor, half: torch.dtype) -> float:
 class _InFloat32(TorchFunctionMode):
     """Widens each operation's 16-bit arguments as it runs, so that no copy of the whole model is needed."""
 
+    def __init__(self, device: torch.device) -> None:
+        super().__init__()
+        self._device_type = device.type
+
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func.__name__ == "__get__":  # reading a tensor's shape or device needs no copy of it
             return func(*args, **(kwargs or {}))
         wide_args, wide_kwargs = tree_map(_widened, (args, kwargs or {}))
-        return func(*wide_args, **wide_kwargs)
+        with torch.autocast(self._device_type, enabled=False):  # the model may have turned it on
+            return func(*wide_args, **wide_kwargs)
 
 
 def _widened(value: Any) -> Any:

@@ -12,7 +12,7 @@ from gpuxai.core.evaluator import Game
 from gpuxai.core.explanation import Predicted
 from gpuxai.core.masker import DeviceMasker
 from gpuxai.core.method import Needs
-from gpuxai.core.model import ModelAdapter, ScoreKind, both_classes
+from gpuxai.core.model import ModelAdapter, ScoreKind, UnreadableScoresError, both_classes
 from gpuxai.core.targets import Label, numbers_unlike_indices
 from gpuxai.engine import score_kind
 from gpuxai.engine.batches import Batcher, Job
@@ -57,10 +57,10 @@ class Prober:
     def probe(
         self, queries: Sequence[Query], needs: Needs, class_names: Sequence[str] | None
     ) -> tuple[list[Probe], Observed]:
-        inputs, observed = self._ask(queries)
+        inputs, observed = self._ask(queries, needs)
         n_columns = inputs[0].scores.shape[1]
         class_names = self._usable_names(class_names, n_columns)
-        scores_second_class = n_columns == 1 and self._has_two_classes(queries, needs, class_names)
+        scores_second_class = n_columns == 1 and _has_two_classes(queries[0], class_names)
 
         inputs = self._with_kinds(inputs, needs, scores_second_class)
         if scores_second_class:
@@ -92,11 +92,12 @@ class Prober:
     def _scores(self, maskers: Sequence[DeviceMasker], masks: Sequence[Tensor]) -> list[Tensor]:
         return self._batcher.scores(self.as_given.runner(), maskers, masks)
 
-    def _ask(self, queries: Sequence[Query]) -> tuple[list[_Answered], Observed]:
+    def _ask(self, queries: Sequence[Query], needs: Needs) -> tuple[list[_Answered], Observed]:
         """Run each input's probe masks."""
         maskers, n_tried = self.accepted_forms([query.masker for query in queries])
         queries = [replace(query, masker=masker) for query, masker in zip(queries, maskers, strict=True)]
-        if self._options.skip_model_checks:
+        # Trees score each row by itself, and the method that reads them checks that they are all of the model.
+        if self._options.skip_model_checks or needs.reads == "trees":
             masks = [probe_masks(masker.features.count, MINIMAL_BUDGET) for masker in maskers]
             answers = Answers(self._scores(maskers, masks), list(map(len, masks)), Observed(folds={}))
         else:
@@ -113,12 +114,6 @@ class Prober:
         are_the_models = list(class_names) == list(self._model.class_names or ())
         return None if are_the_models else class_names
 
-    def _has_two_classes(self, queries: Sequence[Query], needs: Needs, class_names: Sequence[str] | None) -> bool:
-        """Whether the user speaks of two classes: by their names, or by asking for the probability of a label."""
-        if class_names is not None:
-            return len(class_names) == 2
-        return self._output(needs) != "raw" and isinstance(queries[0].target, Label)
-
     def _output(self, needs: Needs) -> str:
         """What the readout makes of the scores. The adapter has already applied any function of the user's."""
         output = self._model.output
@@ -130,9 +125,9 @@ class Prober:
         if self._output(needs) != "raw":
             purpose = f"output={self._model.output!r}"
         elif scores_second_class:
-            purpose = "Having two class_names for one score"
+            purpose = "Telling two classes apart by one score"
 
-        kinds = [score_kind.kind_from_values(self._model, input.scores.cpu()) for input in inputs]
+        kinds = [score_kind.kind_from_values(self._model, input.scores.cpu(), self._output(needs)) for input in inputs]
         unknown = [input for input, kind in zip(inputs, kinds, strict=True) if kind is ScoreKind.UNKNOWN]
         matters = purpose is not None or needs.decision or needs.score_kind
         watches = bool(unknown) and matters and not self._options.skip_model_checks
@@ -143,10 +138,14 @@ class Prober:
 
         settled = []
         for input, kind in zip(inputs, kinds, strict=True):
-            n_evals = input.n_evals + (watches and kind is ScoreKind.UNKNOWN)
-            kind = score_kind.with_operation(kind, by_operation, input.scores)
+            n_evals = input.n_evals
+            if kind is ScoreKind.UNKNOWN:
+                kind = score_kind.settle_unknown(input.scores, by_operation)
+                n_evals += watches
+            if kind is ScoreKind.LOGITS and self._model.has_independent_columns:
+                kind = ScoreKind.INDEPENDENT_LOGITS
             if purpose is not None:
-                kind = score_kind.logits_or_probabilities(kind, input.scores, purpose)
+                score_kind.check_usable(kind, purpose)
             settled.append(input._replace(kind=kind, n_evals=n_evals))
         return settled
 
@@ -165,7 +164,10 @@ class Prober:
             return inputs
         runner = replace(self.as_given, model=predictor, function=predictor.function).runner()
         maskers, masks = [input.query.masker for input in inputs], [input.masks[:1] for input in inputs]
-        memberships = self._batcher.scores(runner, maskers, masks)
+        try:
+            memberships = self._batcher.scores(runner, maskers, masks)
+        except UnreadableScoresError:  # its predict gives no class, as LightGBM's under an objective of one's own
+            return inputs
         return [
             input._replace(predicted=int(membership.argmax()), n_evals=input.n_evals + 1)
             for input, membership in zip(inputs, memberships, strict=True)
@@ -241,6 +243,13 @@ class Prober:
             game = replace(probe.game, ends=ends, background_outputs=by_background.cpu())
             probes[index] = replace(probe, game=game, n_evals=probe.n_evals + len(by_background))
         return probes
+
+
+def _has_two_classes(query: Query, class_names: Sequence[str] | None) -> bool:
+    """Whether the user speaks of two classes of a model that has one column: by their names, or by labels."""
+    if class_names is not None:
+        return len(class_names) == 2
+    return isinstance(query.target, Label)
 
 
 def _each_background_hidden(probe: Probe) -> Job:

@@ -46,7 +46,8 @@ def _column(target: Any, names: Sequence[str], labels: list[Any] | None) -> int:
     if isinstance(column, bool) or not hasattr(column, "__index__"):
         raise TypeError(f"A target must be a class index or name, not {target!r}.")
     if not 0 <= column < len(names):
-        raise ValueError(f"Target {target} is out of range: the model has {len(names)} outputs, numbered from 0.")
+        hint = " For a binary classifier, give the explainer both class_names." if len(names) == 1 else ""
+        raise ValueError(f"Target {target} is out of range: the model has {len(names)} outputs, numbered from 0.{hint}")
     return int(operator.index(column))
 
 

@@ -11,10 +11,13 @@ from torch import Tensor, nn
 from gpuxai.core.masker import DeviceMasker
 from gpuxai.core.model import UnreadableScoresError
 from gpuxai.engine import cost, independence
-from gpuxai.engine.batches import Batcher, Batching
+from gpuxai.engine.batches import Batcher, Batching, Runner
 from gpuxai.engine.folding import FoldFinder, Folds
+from gpuxai.engine.independence import Trial
 from gpuxai.engine.options import EngineOptions
+from gpuxai.engine.own_rounding import in_float32
 from gpuxai.engine.replica import can_replicate
+from gpuxai.engine.training_mode import CALL_EVAL, ScriptedNorms
 from gpuxai.engine.variants import Variant
 
 REFUSALS = (RuntimeError, ValueError, TypeError, IndexError, AssertionError)  # how a model rejects an input
@@ -47,60 +50,92 @@ def run_independently(
 
     The batcher is left set to that way.
     """
-    extended, checked_rows = zip(*map(independence.with_complement, masks), strict=True)
-    pairs = [input_masks[rows] for input_masks, rows in zip(extended, checked_rows, strict=True)]
-    ways = [way for way in Batching if way is not Batching.UNPADDED or maskers[0].pads_rows]
-    runner = as_given.runner()
-    for n_tries, batching in enumerate(ways, 1):
+    trials = [Trial.of(masker, input_masks) for masker, input_masks in zip(maskers, masks, strict=True)]
+    calls = _Calls(batcher, trials)
+    for batching in Batching:
+        if batching is Batching.UNPADDED and not maskers[0].pads_rows:
+            continue
         batcher.batching = batching
-        scores, observed = _run_watched(as_given, batcher, options, maskers, extended)
-
-        failure_alone = None
-        try:
-            apart = independence.scores_apart(batcher, runner, maskers, pairs)
-        except REFUSALS as error:  # such as from a model that ends in squeeze(), and so loses an axis of one row
-            failure_alone = error
-            apart = independence.scores_apart(batcher, runner, maskers, pairs, copies=2)
-
-        comparisons = zip(scores, checked_rows, apart, strict=True)
-        if all(independence.agree(*comparison, observed.half) for comparison in comparisons):
-            n_evals = [n_tries * (len(input_masks) + independence.N_CHECKED) for input_masks in extended]
-            if failure_alone is not None:
-                n_evals[0] += independence.N_CHECKED
+        scores, observed = _run_watched(as_given, calls, options)
+        if _is_independent(calls, as_given.runner(), scores, observed.half):
             asked_for = [rows[: len(input_masks)] for rows, input_masks in zip(scores, masks, strict=True)]
-            return Answers(asked_for, n_evals, observed)
-        if failure_alone is not None:
-            raise ValueError(
-                "The model's answer for a row changes with the rest of its batch, and it fails on one row alone, so it "
-                f"has no one prediction to explain. {independence.CALL_EVAL}, and give it fixed statistics."
-            ) from failure_alone
+            return Answers(asked_for, calls.n_evals, observed)
+        if batching is Batching.ANY:
+            calls.check_not_training(as_given.runner())
     raise ValueError(
         "The model gave two different answers for one input, so it has no one prediction to explain. "
-        f"{independence.CALL_EVAL}, and turn off whatever else is random or remembers earlier calls."
+        f"Turn off whatever in it is random or remembers earlier calls. {CALL_EVAL}."
     )
 
 
-def _run_watched(
-    as_given: Variant,
-    batcher: Batcher,
-    options: EngineOptions,
-    maskers: Sequence[DeviceMasker],
-    masks: Sequence[Tensor],
-) -> tuple[list[Tensor], Observed]:
+class _Calls:
+    """Runs some inputs' trials, and counts each input's model calls."""
+
+    def __init__(self, batcher: Batcher, trials: Sequence[Trial]) -> None:
+        self.trials = trials
+        self.n_evals = [0] * len(trials)
+        self._batcher = batcher
+
+    def together(self, runner: Runner) -> list[Tensor]:
+        scores = independence.run_together(self._batcher, runner, self.trials)
+        for index, trial in enumerate(self.trials):
+            self.n_evals[index] += len(trial.masks)
+        return scores
+
+    def agree_apart(self, runner: Runner, together: list[Tensor], rounding: float = 0.0) -> bool:
+        failure_alone = None
+        try:
+            apart = independence.run_apart(self._batcher, runner, self.trials)
+        except REFUSALS as error:  # such as from a model that ends in squeeze(), and so loses an axis of one row
+            failure_alone = error
+            apart = independence.run_apart(self._batcher, runner, self.trials, copies=2)
+            self.n_evals[0] += len(self.trials[0].checked)
+        for index, trial in enumerate(self.trials):
+            self.n_evals[index] += len(trial.checked)
+
+        agree = independence.all_agree(self.trials, together, apart, rounding)
+        if not agree and failure_alone is not None:
+            raise ValueError(
+                "The model's answer for a row changes with the rest of its batch, and it fails on one row alone, so it "
+                f"has no one prediction to explain. Give it fixed statistics. {CALL_EVAL}."
+            ) from failure_alone
+        return agree
+
+    def check_not_training(self, runner: Runner) -> None:
+        ends = self.trials[0].only([0, 1])
+        with cost.uncompiled(), ScriptedNorms() as norms:
+            independence.run_together(self._batcher, runner, [ends])
+        norms.check()
+        self.n_evals[0] += len(ends.masks)
+
+
+def _is_independent(calls: _Calls, runner: Runner, scores: list[Tensor], half: torch.dtype | None) -> bool:
+    if half is None:
+        return calls.agree_apart(runner, scores)
+    # The rounding of 16 bits would hide much, so the rows are compared in float32 if the model allows that.
+    wide_runner = in_float32(runner)
+    try:
+        wide_scores = calls.together(wide_runner)
+    except (RuntimeError, TypeError):
+        return calls.agree_apart(runner, scores, rounding=torch.finfo(half).eps)
+    return calls.agree_apart(wide_runner, wide_scores)
+
+
+def _run_watched(as_given: Variant, calls: _Calls, options: EngineOptions) -> tuple[list[Tensor], Observed]:
     """The scores, with the torch operations that made them watched for batch norms and counted."""
+    masker = calls.trials[0].masker
     device = as_given.format.device
     finder = _fold_finder(as_given)
     try:
         with finder or nullcontext(), cost.counting() as work:
-            scores = batcher.scores(as_given.runner(), maskers, masks)
+            scores = calls.together(as_given.runner())
     except UnreadableScoresError:  # the model ran, and this error says what to do
         raise
     except (RuntimeError, TypeError) as error:
-        error.add_note(maskers[0].batch_note(device))
+        error.add_note(masker.batch_note(device))
         raise
 
-    masker = maskers[0]
-    n_rows = sum(len(rows) for rows in masks)
+    n_rows = sum(len(rows) for rows in scores)
     on_cpu = device.type == "cpu"
     cheap_limit = options.cheap_multiply_adds or cost.cheap_limit(masker.shape)
     is_rendering_bound = on_cpu and work.is_under(cost.RENDERING_BOUND * math.prod(masker.shape), n_rows)

@@ -98,10 +98,11 @@ def permutation_importance(
     masks_at_once = max(1, min(_ROWS_AT_ONCE, _MASK_ENTRIES_AT_ONCE // n_features) // (repeats * n_rows))
 
     query = Query(masker, AllColumns())
+    needs = Needs(score_kind=True, own_decision=metric in (None, "accuracy"))
     engine = explainer.with_options(tune=False, compile=False).engine
     with (
         progress_bar(progress, n_features * repeats * n_rows, "row") as advance,
-        engine.open([query], Needs(score_kind=True), on_progress=advance) as ((probe,), evaluator),
+        engine.open([query], needs, on_progress=advance) as ((probe,), evaluator),
     ):
         (unshuffled,) = _outputs(evaluator, keep_all, 1, n_rows)
         name, score_of = choose_metric(metric, labels, explainer, unshuffled[0], probe.readout.kind)

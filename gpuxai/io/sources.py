@@ -18,7 +18,7 @@ from torch.utils.data import (
     default_convert,
 )
 
-from gpuxai.core.targets import Label
+from gpuxai.core.targets import Label, listed
 from gpuxai.io.arrays import is_frame, records
 
 _INPUT_KEYS = ("image", "img", "pixel_values", "input", "text", "sentence")
@@ -245,7 +245,7 @@ def _class_names(inputs: Any) -> tuple[str, ...] | None:
         if len(names) > 1:
             raise ValueError("The joined datasets number their classes differently. Explain each one by itself.")
         return names.pop()
-    if hasattr(inputs, "class_to_idx") and getattr(inputs, "target_transform", None) is None:
+    if hasattr(inputs, "class_to_idx") and _keeps_labels(inputs):
         by_label = {label: str(name) for name, label in inputs.class_to_idx.items()}
         # Labels with gaps have been renumbered for a model already.
         return (
@@ -256,6 +256,12 @@ def _class_names(inputs: Any) -> tuple[str, ...] | None:
         label_key = next((key for key in _LABEL_KEYS if key in features), None)
         return tuple(getattr(features.get(label_key), "names", ())) or None
     return None
+
+
+def _keeps_labels(dataset: Any) -> bool:
+    """Whether any `target_transform` leaves the numbers as they are, as torch.tensor does."""
+    transform = getattr(dataset, "target_transform", None)
+    return transform is None or all(listed(transform(label)) == [label] for label in dataset.class_to_idx.values())
 
 
 def _is_map_style_dataset(inputs: Any) -> bool:

@@ -50,7 +50,13 @@ class Anchors(BatchedMethod):
 
     def requirements(self) -> Needs:
         """An anchor certifies a precision, so it must run the model in its own arithmetic."""
-        return Needs(table_fill="real rows", decision=True, margin=self.margin, own_precision=True)
+        return Needs(
+            table_fill="real rows",
+            decision=True,
+            own_decision=self.margin is None,
+            margin=self.margin,
+            own_precision=True,
+        )
 
     def budgets(self, features: Features) -> Budgets:
         if isinstance(features.neighbourhood, Bins):

@@ -8,6 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from gpuxai.core.hooks import hook_in_this_thread
+
 _LEAST_PATCHES = 4
 _MOST_EXTRA_TOKENS = 8  # class, distillation and register tokens, which come before the patches
 _MOST_SHAPE_ERROR = 1.5  # in cells of a feature map, by which strides and padding may round its sides
@@ -29,7 +31,7 @@ class FeatureMaps:
         with ExitStack() as hooks:
             for layer in module.modules():
                 if isinstance(layer, nn.Conv2d):
-                    hooks.enter_context(layer.register_forward_hook(note_size))
+                    hooks.enter_context(hook_in_this_thread(layer, note_size))
             yield
 
     @property

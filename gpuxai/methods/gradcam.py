@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from gpuxai.core.evaluator import GradientContext
 from gpuxai.core.features import Features
+from gpuxai.core.hooks import hook_in_this_thread
 from gpuxai.core.method import Budgets, Needs
 from gpuxai.methods.feature_maps import FeatureMaps
 from gpuxai.methods.gradient import GradientMethod, uncompiled
@@ -66,7 +67,7 @@ class GradCam(GradientMethod):
                     return replacement
             raise ValueError(f"The output of {self.layer!r} is not a map of the image. Choose another layer.")
 
-        with feature_maps.watching(module), self._named_layer(module).register_forward_hook(pass_through_stand_in):
+        with feature_maps.watching(module), hook_in_this_thread(self._named_layer(module), pass_through_stand_in):
             grad_cam = LayerGradCam(context.scores, stand_in)
             maps = [grad_cam.attribute(context.image, target, relu_attributions=True) for target in context.targets]
         mode = "bilinear" if len(image_size) == 2 else "trilinear"
@@ -121,7 +122,7 @@ def _last_spatial_layer(context: GradientContext) -> str:
         for layer in names:
             # Inside attention these layers see the attention weights, whose shape can pass for a map's.
             if not isinstance(layer, nn.Dropout | nn.Softmax | nn.Identity):
-                hooks.enter_context(layer.register_forward_hook(record))
+                hooks.enter_context(hook_in_this_thread(layer, record))
         score = context.scores(context.image.clone().requires_grad_())[0, context.targets[0]]
 
     n_calls = Counter(layer for layer, _ in outputs)

@@ -2,6 +2,7 @@
 
 import copy
 import operator
+import threading
 from dataclasses import dataclass
 from typing import Any
 
@@ -22,6 +23,8 @@ _METHODS_WITHOUT_RULES = ("view", "reshape", "flatten", "size", "contiguous", "r
 # How near the traced copy's scores must come to the model's: of each score, and of the greatest.
 _RELATIVE_TOLERANCE = 1e-2
 _TOLERANCE_OF_GREATEST = 1e-3
+
+_TRACING = threading.Lock()
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -54,6 +57,24 @@ class Lrp(GradientMethod):
         return context.per_pixel(torch.cat(relevances))
 
 
+class _OneThreadTracer(fx.Tracer):
+    """While it traces, torch.fx patches nn.Module for every thread. This lets the calls of other threads pass."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._thread = threading.get_ident()
+
+    def call_module(self, m: nn.Module, forward: Any, args: Any, kwargs: Any) -> Any:
+        if threading.get_ident() != self._thread:
+            return forward(*args, **kwargs)
+        return super().call_module(m, forward, args, kwargs)
+
+    def getattr(self, attr: str, attr_val: Any, parameter_proxy_cache: Any) -> Any:
+        if threading.get_ident() != self._thread:
+            return attr_val
+        return super().getattr(attr, attr_val, parameter_proxy_cache)
+
+
 def _rewrite_for_captum(model: nn.Module) -> fx.GraphModule:
     """A copy in the form that captum needs. In any other form it gives wrong relevance, and no warning.
 
@@ -61,7 +82,8 @@ def _rewrite_for_captum(model: nn.Module) -> fx.GraphModule:
     be called only once, and each must have its own copy of its input.
     """
     try:
-        graph = fx.Tracer().trace(model)
+        with _TRACING:
+            graph = _OneThreadTracer().trace(model)
     except Exception as error:
         raise _refusal(f"torch.fx cannot trace it ({type(error).__name__})") from error
 

@@ -31,13 +31,15 @@ def adapt(model: Any, output: Output = "raw", scores: str | None = None) -> Mode
     else:
         adapter = _adapter(model, output)
 
+    # What the user says overrides what the adapter knows.
     if callable(output):  # the user's function may make anything of what the model returns
         adapter.known_kind = None
+    if callable(output) or output == "softmax":
+        adapter.has_independent_columns = False
     if scores == "probabilities":
         adapter.known_kind = ScoreKind.PROBABILITIES
     elif scores == "logits" or output == "softmax":
-        is_multi_label = adapter.known_kind is ScoreKind.INDEPENDENT_LOGITS and output != "softmax"
-        adapter.known_kind = ScoreKind.INDEPENDENT_LOGITS if is_multi_label else ScoreKind.LOGITS
+        adapter.known_kind = ScoreKind.LOGITS
     return adapter
 
 
@@ -55,7 +57,7 @@ def _adapter(model: Any, output: Output) -> FunctionModel:
         raise TypeError(f"The model must be a module or a callable, not a {type(model).__name__}. {remedy}")
 
     owner = owner_of(function)
-    if hugging_face.has_config(function):
+    if hugging_face.has_config(function) or (hugging_face.has_config(owner) and function.__name__ == "forward"):
         kind = hugging_face.HuggingFaceModule if isinstance(owner, nn.Module) else hugging_face.HuggingFaceModel
         return kind(model, function, output)
     if isinstance(owner, nn.Module):

@@ -7,12 +7,11 @@ from typing import Any, cast
 
 from gpuxai.core.model import Output, ScoreKind, TextInput
 from gpuxai.models.function import FunctionModel
-from gpuxai.models.torch_module import TorchModel
+from gpuxai.models.torch_module import TorchModel, owner_of
 
 _MULTI_LABEL = "multi_label_classification"
-_KINDS = {"regression": ScoreKind.AMOUNTS, _MULTI_LABEL: ScoreKind.INDEPENDENT_LOGITS}  # by problem_type
 # The heads that give one row of logits for each input, by the end of their classes' names.
-_CLASSIFYING_TASKS = (
+_CLASSIFYING_HEADS = (
     "AudioClassification",
     "ImageClassification",
     "ImageClassificationWithTeacher",
@@ -36,6 +35,28 @@ def class_names_of(config: Any) -> list[str]:
     return [config.id2label[index] for index in range(config.num_labels)]
 
 
+def pad_token_id_of(config: Any) -> int | None:
+    """Some configurations have no such setting, and some write -1 for none."""
+    token_id: int | None = getattr(config, "pad_token_id", None)
+    return None if token_id is None or token_id < 0 else token_id
+
+
+def head_in_name(class_name: str) -> str:
+    """The part of a name such as BertForSequenceClassification that says what the model gives."""
+    return class_name.rpartition("For")[2]
+
+
+def _head_of(model: Any) -> str | None:
+    """The head of the Hugging Face class that this model is, extends, or wraps by compiling or by PEFT."""
+    model = getattr(model, "_orig_mod", model)
+    if hasattr(model, "get_base_model"):
+        model = model.get_base_model()
+    for kind in type(model).__mro__:
+        if kind.__module__.startswith(("transformers.models.", "transformers_modules.")):  # the second is hub code
+            return head_in_name(kind.__name__)
+    return None
+
+
 def _takes_attention_mask(model: Any) -> bool:
     """A few of Hugging Face's own architectures, such as FNet, have no use for one."""
     if not type(model).__module__.startswith("transformers."):
@@ -48,23 +69,26 @@ class HuggingFaceModel(FunctionModel):
     """Any callable with a Hugging Face configuration."""
 
     def __init__(self, given: Any, function: Any, output: Output) -> None:
-        self._config = function.config
-        if output == "probability" and self._setting("problem_type") == _MULTI_LABEL:
-            output = "sigmoid"
         super().__init__(given, function, output)
+        model = owner_of(function)
+        self._config = model.config
+        self.has_independent_columns = self._setting("problem_type") == _MULTI_LABEL
+        head = _head_of(model)
+        if self._setting("problem_type") == "regression":
+            self.known_kind = ScoreKind.AMOUNTS
+        elif head in _CLASSIFYING_HEADS:
+            self.known_kind = ScoreKind.LOGITS
 
-        task = type(function).__name__.rpartition("For")[2]
-        classifies_texts = task == "SequenceClassification"
+        classifies_texts = head == "SequenceClassification"
         self._scores_are_classes = classifies_texts and not callable(output)
-        if task in _CLASSIFYING_TASKS:
-            self.known_kind = _KINDS.get(self._setting("problem_type"), ScoreKind.LOGITS)
-        if classifies_texts and self._setting("pad_token_id") is None:
+        pad_token_id = pad_token_id_of(self._config)
+        if classifies_texts and pad_token_id is None:
             self.max_batch_size = 1  # a decoder finds each row's last token by the padding, or refuses a larger batch
-        self._takes_attention_mask = _takes_attention_mask(function)
+        self._takes_attention_mask = _takes_attention_mask(model)
         self.text_input = TextInput(
             needs_tokenizer=hasattr(self._config, "vocab_size"),
             max_positions=self._max_positions(),
-            pad_token_id=self._setting("pad_token_id"),
+            pad_token_id=pad_token_id,
             pads_left=self._setting("summary_type") == "last",
             needs_token_types=self._setting("model_type") == "xlnet",  # in other models, one text has type 0 throughout
         )
@@ -75,11 +99,15 @@ class HuggingFaceModel(FunctionModel):
 
     def _max_positions(self) -> int | None:
         positions: int = self._setting("max_position_embeddings") or 0
-        layers = self.function.named_modules() if hasattr(self.function, "named_modules") else ()
+        layers = () if self.module is None else self.module.named_modules()
         for name, layer in layers:
             if name.endswith("position_embeddings") and getattr(layer, "padding_idx", None) is not None:
                 positions -= layer.padding_idx + 1  # as in RoBERTa, positions start after the padding's
         return positions if positions > 0 else None
+
+    @property
+    def units(self) -> str:
+        return "sigmoid" if self.output == "probability" and self.has_independent_columns else super().units
 
     @property
     def class_names(self) -> Sequence[Any] | None:

@@ -12,13 +12,14 @@ from torch import nn
 from gpuxai.core.extras import import_extra
 from gpuxai.core.random_state import seeded_generator
 from gpuxai.io.images import PictureTransform
-from gpuxai.models.hugging_face import class_names_of
+from gpuxai.models.hugging_face import class_names_of, head_in_name, pad_token_id_of
 
 _NAMES = (
     "Name a model as 'timm/resnet50.a1_in1k', 'torchvision/resnet50' or a Hugging Face id such as "
     "'google/vit-base-patch16-224', or give a folder that timm or transformers saved."
 )
-_PRETRAINING_TASKS = ("CausalLM", "ConditionalGeneration", "Masked", "PreTraining")
+# Heads that score tokens, choices or pixels, and whose weights have the names of a classifier's.
+_OTHER_HEADS = ("TokenClassification", "MultipleChoice", "QuestionAnswering", "Segmentation", "Detection")
 
 
 @dataclass(frozen=True)
@@ -41,7 +42,7 @@ def load_text_classifier(name: str) -> Pretrained:
     with seeded_generator():  # building a model draws its first weights
         loaded = _transformers(str(folder) if folder.is_dir() else name, "SequenceClassification", "AutoTokenizer")
     config: Any = loaded.model.config
-    if getattr(config, "pad_token_id", None) is None:  # without one, a decoder takes only one text at a time
+    if pad_token_id_of(config) is None:  # without one, a decoder takes only one text at a time
         config.pad_token_id = _spare_token_id(loaded.preprocess)
     return loaded
 
@@ -161,9 +162,7 @@ def _transformers(name: str, task: str, preprocessor: str) -> Pretrained:
 def _check_head(name: str, architectures: Sequence[str], task: str) -> None:
     """Heads for other tasks, such as labelling each token, have weights that a classifier would load in silence."""
     for architecture in architectures:
-        _, has_head, head = architecture.rpartition("For")
-        # Fine-tuning often leaves the name of the pretraining task, whose weights no classifier could take.
-        if has_head and head[:1].isupper() and not head.startswith((task, *_PRETRAINING_TASKS)):
+        if head_in_name(architecture).endswith(_OTHER_HEADS):
             raise ValueError(
                 f"{name!r} is a {architecture}, and not a model for {task}, which gives one row of scores for each "
                 "input. Load it yourself, and give the explainer the model with output= a function that picks scores."

@@ -36,20 +36,19 @@ class EstimatorModel(FunctionModel):
         self._type = _estimator_type(self.estimator)
         self._predicts = self.function_name == "predict"
         self.known_kind = self._known_kind()
+        self.has_independent_columns = self._is_multi_label
 
         chose_another_method = given is self.estimator and not self._predicts and self.is_scikit_learn
         if chose_another_method and self.labels is not None and hasattr(given, "predict"):
             self.predictor = type(self)(given, given.predict, "raw")
+            self.has_own_decision_rule = any(map(_has_own_decision_rule, _final_estimators(given)))
 
     def _known_kind(self) -> ScoreKind | None:
         if self._predicts and self._type == "regressor":
             return ScoreKind.AMOUNTS
         if self._gives_membership:
             return ScoreKind.PROBABILITIES
-        kind = _METHOD_KINDS.get(self.function_name)
-        if kind is ScoreKind.LOGITS and self._is_multi_label:
-            return ScoreKind.INDEPENDENT_LOGITS
-        return kind
+        return _METHOD_KINDS.get(self.function_name)
 
     # The estimator may be fitted again between explanations, so all of these are read anew.
 
@@ -73,6 +72,8 @@ class EstimatorModel(FunctionModel):
     @property
     def _is_multi_label(self) -> bool:
         """Whether an input may have several labels, each with its own column in what `predict` returns."""
+        if not self.is_classifier:
+            return False
         return isinstance(self._classes, list) or any(map(_was_fitted_on_indicators, _final_estimators(self.estimator)))
 
     @property
@@ -122,7 +123,7 @@ class EstimatorModel(FunctionModel):
         return keeps_names and hasattr(first, "n_features_in_") and not hasattr(first, "feature_names_in_")
 
     def ensemble(self) -> Ensemble | None:
-        return read_ensemble(self.estimator)
+        return None if self._gives_membership else read_ensemble(self.estimator)  # trees add up to no label
 
     def pick_scores(self, returned: Any) -> Any:
         if hasattr(returned, "toarray"):  # labels that were sparse in training
@@ -179,9 +180,16 @@ def _final_estimators(estimator: Any) -> list[Any]:
     return [estimator]
 
 
+def _has_own_decision_rule(estimator: Any) -> bool:
+    """A tuned threshold, a support vector machine's votes, or whatever a class of the user's own does."""
+    is_of_known_library = type(estimator).__module__.partition(".")[0] in ("sklearn", "xgboost", "lightgbm", "catboost")
+    return "Threshold" in type(estimator).__name__ or hasattr(estimator, "support_vectors_") or not is_of_known_library
+
+
 def _was_fitted_on_indicators(estimator: Any) -> bool:
     """Whether a classifier's training labels were a table of 0 and 1, which each kind keeps in its own way."""
     binarizer = getattr(estimator, "label_binarizer_", None) or getattr(estimator, "_label_binarizer", None)
     if binarizer is not None:
         return bool(binarizer.y_type_ == "multilabel-indicator")
-    return hasattr(estimator, "get_booster") and np.size(estimator.intercept_) > 1 and len(estimator.classes_) == 2
+    is_binary_xgboost = hasattr(estimator, "get_booster") and len(getattr(estimator, "classes_", ())) == 2
+    return is_binary_xgboost and np.size(estimator.intercept_) > 1

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from gpuxai.core.batches import PatchBatch
+from gpuxai.core.hooks import hook_in_this_thread
 
 _TIMM_CLASS = "timm.models.vision_transformer.VisionTransformer"
 _HUGGING_FACE_TYPES = ("vit", "deit", "dinov2", "dinov2_with_registers")
@@ -50,8 +51,8 @@ def call_on_kept_patches(model: Callable[..., Any], batch: PatchBatch) -> Any:
     layers = find_token_layers(model)
     dropping = _TokenDropping(batch)
     with (
-        layers.first.register_forward_hook(dropping.drop_tokens),
-        layers.last.register_forward_hook(dropping.fill_padding),
+        hook_in_this_thread(layers.first, dropping.drop_tokens),
+        hook_in_this_thread(layers.last, dropping.fill_padding),
         dropping,
     ):
         returned = model(batch.images)

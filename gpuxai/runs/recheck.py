@@ -75,7 +75,8 @@ class Recheck:
 
     def _evaluate_ends(self, query: Query, stored: Explanation, spread: float) -> str | None:
         method = self._request.method
-        needs = Needs(raw_scores=method.requirements().raw_scores, own_precision=True)
+        wanted = method.requirements()
+        needs = Needs(raw_scores=wanted.raw_scores, own_decision=wanted.own_decision, own_precision=True)
         with self._explainer.engine.open([query], needs, class_names=self._explainer.class_names) as ((probe,), _):
             prediction, base = probe.game.ends.cpu()
         if (probe.target_names, probe.units) != (stored.target_names, stored.output):

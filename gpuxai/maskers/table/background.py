@@ -177,7 +177,18 @@ class Background:
     @functools.cached_property
     def as_backgrounds(self) -> Backgrounds:
         """What methods may know of `rows`. It is one object for all inputs, so that they can keep what they learn."""
-        return Backgrounds(len(self.rows), self.weights, self.covariates)
+        return Backgrounds(len(self.rows), self.weights, self.covariates, self._contrasting_rows())
+
+    def _contrasting_rows(self) -> tuple[int, int]:
+        """The row that differs from the first in most columns, and the one with most missing values."""
+        n_differing = (self.rows != self.rows[0]).sum(1)
+        n_missing = self.rows.isnan().sum(1)
+        for index, column in enumerate(self.schema.columns):
+            if column.levels is not None and column.has_missing:
+                n_missing += self.rows[:, index] == column.codes[None]
+        most_missing = int((n_missing * (self.rows.shape[1] + 1) + n_differing).argmax())
+        n_differing[most_missing] = 0
+        return int(n_differing.argmax()), most_missing
 
     def covariates(self, indices: Tensor) -> Tensor:
         """The `points` of these K of the `rows`, less the weighted mean of all of them: `[K, P]`."""
