@@ -54,6 +54,11 @@ def test_the_surrogate_is_covered_near_the_least_budget(method):
     assert torch.cat(hits).mean() >= 0.9
 
 
+def test_the_surrogate_is_covered_where_the_output_has_rare_peaks():
+    hits = [game_hits("lime", [known_game("exponential", 14, seed)], seed, "surrogate") for seed in range(10)]
+    assert torch.cat(hits).mean() >= 0.9
+
+
 @pytest.mark.parametrize("method", ["shap", "lime"])
 def test_bars_are_about_the_size_of_the_errors_at_the_default_budget(method):
     game = known_game("sigmoid", 30, 0)

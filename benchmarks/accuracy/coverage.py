@@ -15,6 +15,7 @@ from benchmarks.accuracy.known_tables import COLUMNS, PARTS, known_table
 from benchmarks.harness import Setting, Table
 from gpuxai.core.explanation import Z95
 from gpuxai.estimation.distributions import CoinDistribution, ShapleyDistribution
+from gpuxai.estimation.sampling import MaskDistribution
 
 SIZES = (8, 14, 30, 100)
 MULTIPLES = (1, 1.1, 1.25, 1.5, 2, 4, None)  # of the least budget; None is the default budget
@@ -22,6 +23,11 @@ N_LARGE = 3  # the features of greatest true value are also counted apart
 ROUNDING = 1e-9  # of the greatest value; an exact value may be off by this, with no error bar
 TABLE_KERNEL_WIDTH = 3.0
 RISE_LEAST_BUDGET = 32
+LEAST_SQUARES: dict[str, tuple[Any, MaskDistribution]] = {
+    "shap": (gpuxai.Shap, ShapleyDistribution()),
+    "lime": (gpuxai.Lime, CoinDistribution(0.25)),
+    "banzhaf": (gpuxai.Banzhaf, CoinDistribution(math.inf)),
+}
 
 
 def covered(result: gpuxai.Explanation, truth: Tensor) -> Tensor:
@@ -57,11 +63,7 @@ def game_hits(method: str, games: Sequence[KnownGame], seed: int, estimator: str
         choice = gpuxai.Rise()
         truths = [game.mean_effects(torch.full((n_features,), 0.5).double()) / 2 for game in games]
     else:
-        method_class, distribution = {
-            "shap": (gpuxai.Shap, ShapleyDistribution()),
-            "lime": (gpuxai.Lime, CoinDistribution(0.25)),
-            "banzhaf": (gpuxai.Banzhaf, CoinDistribution(math.inf)),
-        }[method]
+        method_class, distribution = LEAST_SQUARES[method]
         choice = method_class(estimator=estimator)
         truths = [game.values(distribution) for game in games]
     result = gpuxai.explain_game(_all_of(games), n_features, choice, seed=seed, progress=False, **options)

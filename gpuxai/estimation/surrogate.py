@@ -58,6 +58,9 @@ _SIGNAL_TO_NOISE_FOR_TRUST = 1.5  # a correction whose square exceeds this many 
 _UNTRUSTED_VARIANCE = 0.45  # the share of the residuals' variance that remains at no trust, with many masks
 _LEAST_SPARE_SHARE = 0.25  # a floor for the share of the pairs that are left over once the D slopes are fixed
 _SHRINKAGE_VARIANCE = 0.2  # the most that shrinkage adds to a value's variance, as a share of its square
+# These two were set on the coverage benchmark.
+_MOST_PEAK_FACTOR = 4  # a missed peak at most doubles a bar, so a game that was learnt well keeps narrow ones
+_SMALL_MASKS_PER_FEATURE = 6
 
 # Step 5.
 _GAIN_FOR_FULL_SHARE = 0.5  # the share of the plain fit's variance that the surrogate must remove to replace it
@@ -139,7 +142,8 @@ def refine(
     # Step 4. The error bars take the residuals' variance as it is widened for a small sample.
     variance = _variance(design, values, trust, residual_fit.variance, surrogate_fit.variance)
     squared_stderr = _variance(design, values, trust, residual_fit.uncertainty.squared_stderr(), surrogate_fit.variance)
-    squared_stderr = torch.maximum(squared_stderr, residual_fit.uncertainty.floor)
+    floor = _least_variance(design, outputs, squared_stderr, plain.uncertainty)
+    squared_stderr = squared_stderr.maximum(floor).maximum(residual_fit.uncertainty.floor)
 
     # Step 5. A plain fit with no variance is exact, as it is for an additive game, and stays as it is.
     gain = 1 - _ratio_of_sums(variance, plain.variance)
@@ -292,6 +296,18 @@ def _variance(
     squared_bias = shrinkage[:, :, None] * values.square()
     variance: Tensor = sampling_variance + surrogate_variance + squared_bias
     return variance
+
+
+def _least_variance(design: Design, outputs: Tensor, variance: Tensor, plain: Uncertainty) -> Tensor:
+    """A floor for the surrogate's `variance` `[G, T, D]`, for a peak in the game that no mask came near.
+
+    The surrogate cannot foresee one, so it would miss it as the plain fit does. A probability is bounded, so there the
+    risk fades once the sample is not small.
+    """
+    n_masks, n_features = _counts(design)
+    is_unbounded = ((outputs < 0) | (outputs > 1)).any(1)  # [G, T]
+    is_small = n_masks < _SMALL_MASKS_PER_FEATURE * n_features
+    return plain.missed_draw.minimum(_MOST_PEAK_FACTOR * variance) * (is_unbounded | is_small)[:, :, None]
 
 
 def _counts(design: Design) -> tuple[Tensor, Tensor]:
