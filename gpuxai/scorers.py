@@ -9,6 +9,7 @@ from torch import Tensor
 
 from gpuxai.core.checks import whole_number
 from gpuxai.core.region import RegionScorer
+from gpuxai.io.arrays import as_tensor
 
 
 def _part(result: Any, names: Sequence[str], scorer: str) -> Tensor:
@@ -67,10 +68,12 @@ class Region(RegionScorer):
         mask: `[H, W]`, true in the region, over the model's input at any resolution. A mask over the photo is
             refused unless `preprocess` only resizes that.
         label: the class index.
+        over_input: the mask is over the model's input, though its size would suit the photo too.
     """
 
-    def __init__(self, mask: Any, label: int = 0) -> None:
-        self.mask = torch.as_tensor(mask).detach().cpu().float()
+    def __init__(self, mask: Any, label: int = 0, *, over_input: bool = False) -> None:
+        self.mask = as_tensor(mask).float()
+        self.over_input = over_input
         self.label = whole_number("label", int(label) if isinstance(label, Tensor) else label, 0)
         if self.mask.ndim not in (2, 3) or not self.mask.any() or not ((self.mask >= 0) & (self.mask <= 1)).all():
             raise ValueError("The mask must be [H, W], or [Z, H, W] for a volume, of booleans, and true somewhere.")

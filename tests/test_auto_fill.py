@@ -239,3 +239,22 @@ def test_keeping_over_half_of_a_probability_is_too_much_even_with_little_of_the_
     mean = ImageExplainer(model, output="sigmoid", fill="mean", **GRID).explain(spotted())
     assert 0.55 < mean.base < 0.7
     assert ImageExplainer(model, output="sigmoid", **GRID).explain(spotted()).base < 0.3
+
+
+@pytest.mark.parametrize("offset", [0, 40, -46])
+def test_a_regressors_offset_changes_nothing(offset):
+    def age(batch):
+        return offset + 10 * batch[:, :, :8, :8].mean((1, 2, 3)) - 5 * batch[:, :, 8:, 8:].mean((1, 2, 3))
+
+    image = torch.full((3, 16, 16), 0.4)
+    image[:, :8, :8] = 0.9
+    assert ImageExplainer(age, **GRID).explain(image).values[0].tolist() == pytest.approx([3.75, 0, 0, 0.625], abs=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("model", "output"),
+    [(lambda batch: (-snow(batch)).sigmoid(), "raw"), (lambda batch: -wolf_or_husky(batch) - 1, "sigmoid")],
+)
+def test_snow_that_speaks_against_a_lone_probability_is_found(model, output):
+    result = ImageExplainer(model, output=output, **GRID).explain(scene(0.9), target=0)
+    assert result.values[0, 2:].max() < -0.4

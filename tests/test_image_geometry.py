@@ -72,8 +72,23 @@ def test_a_mask_over_a_photo_that_is_cropped_is_refused(size, side, tmp_path):
         with pytest.raises(ValueError, match="same resize and crop"):
             explain(mask, crop(side), image)
     cropped = crop(side)(Image.fromarray(mask).convert("L"))[0] > 0.5
-    for remedy in (cropped, cropped[::2, ::2]):
-        assert explain(remedy, crop(side), photo).prediction > 0.9
+    assert explain(cropped, crop(side), photo).prediction > 0.9
+    coarse = Region(cropped[::2, ::2], over_input=True)
+    assert ImageExplainer(segmenter, crop(side), output=coarse, **GRID).explain(photo).prediction > 0.9
+
+
+@pytest.mark.parametrize(("size", "step"), [((56, 56), 1), ((96, 96), 2)])
+def test_a_mask_that_would_suit_the_photo_and_the_input_is_refused(size, step):
+    photo, mask = photo_and_mask(*size)
+    with pytest.raises(ValueError, match="over_input=True"):
+        explain(mask[::step, ::step], crop(64), photo)
+
+
+@pytest.mark.parametrize("change", [lambda x: x**2.2, lambda x: (x > 0.3).float(), lambda x: (4 * x - 1).clamp(0, 1)])
+def test_a_change_of_brightness_is_no_crop(change):
+    photo, mask = photo_and_mask(80, 160)
+    resize = transforms.Compose([transforms.Resize((40, 40)), transforms.ToTensor(), change])
+    assert explain(mask, resize, photo).prediction > 0.9
 
 
 def test_a_mask_that_does_not_fit_a_ready_input_is_refused():

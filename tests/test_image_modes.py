@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+import tifffile
 import torch
 from PIL import Image
 from torch import nn
@@ -190,3 +191,25 @@ def test_a_min_is_white_tiff_is_as_a_viewer_shows_it(photo, tmp_path, mode):
     white = {"L": 255, "I;16": 65535, "F": 1}[mode]
     explainer = ImageExplainer(lambda batch: batch.flatten(1)[:, 0], lambda x: np.asarray(x) / white, **GRID)
     assert explainer.explain(path).prediction == pytest.approx(expected[0, 0] / 255, abs=1e-4)
+
+
+@pytest.mark.parametrize("first_step", [transforms.Grayscale(3), lambda picture: picture.convert("RGB")])
+def test_a_pipeline_that_would_clip_16_bits_to_white_gets_the_viewers_picture(photo, first_step):
+    pipeline = transforms.Compose([first_step, transforms.ToTensor()])
+    explainer = ImageExplainer(lambda batch: batch.mean((1, 2, 3)), pipeline, **GRID)
+    expected = np.asarray(photo.convert("L")).mean() / 255
+    assert explainer.explain(in_mode(photo, "I;16")).prediction == pytest.approx(expected, abs=1e-3)
+
+
+@pytest.mark.parametrize("mode", ["LAB", "YCbCr"])
+def test_torchvision_gets_rgb_for_another_colour_space(photo, mode):
+    explainer = ImageExplainer(lambda batch: batch[:, 2].mean((1, 2)), transforms.ToTensor(), **GRID)
+    expected = np.asarray(photo)[:, :, 2].mean() / 255
+    assert explainer.explain(photo.convert(mode)).prediction == pytest.approx(expected, abs=0.01)
+
+
+def test_a_min_is_white_tiff_of_unknown_depth_is_refused(tmp_path):
+    tifffile.imwrite(tmp_path / "a.tif", np.arange(4096, dtype=np.uint16).reshape(64, 64), photometric="miniswhite")
+    explainer = ImageExplainer(lambda batch: batch.flatten(1).mean(1), lambda x: np.asarray(x) / 4095, **GRID)
+    with pytest.raises(ValueError, match="12-bit"):
+        explainer.explain(tmp_path / "a.tif")

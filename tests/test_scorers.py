@@ -70,7 +70,7 @@ def sharded():
 
 
 def test_a_sharded_model_is_never_moved(image, fast_bfloat16):
-    explainer = explainer_for({"model": "tests.test_scorers:sharded", "output": "raw"}, "image")
+    explainer = explainer_for({"model": "tests.test_scorers:sharded", "output": "raw"}, ["image"])
     result = explainer.explain(image)
     assert_close(result.prediction[0], explainer.model(image[None]).max().detach())
     assert [parameter.device.type for parameter in explainer.model.parameters()] == ["cpu", "cpu", "meta", "meta"]

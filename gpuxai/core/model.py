@@ -54,6 +54,7 @@ class TextInput:
     max_length: int | None = None  # the tokens that a pipeline cuts a text to
     max_positions: int | None = None  # the most tokens that the model can read
     pad_token_id: int | None = None
+    end_token_id: int | None = None
     pads_left: bool = False  # it reads the last position, whether or not that is padding
     needs_token_types: bool = False
 

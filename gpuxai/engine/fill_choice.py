@@ -5,6 +5,7 @@ well if the wholly hidden input keeps little of that lead.
 """
 
 import math
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
@@ -30,6 +31,8 @@ def better_fill(probe: Probe, batcher: Batcher, runner: Runner) -> tuple[DeviceM
         return None, 0
     whole, hidden = _leads(probe.readout, probe.scores[:2])
     classes = _favoured_targets(whole, probe.game.targets)
+    if _is_amount(probe) or (_stands_alone(probe.readout, len(whole)) and not classes):
+        return _fill_that_moves_most(probe, others, batcher, runner)
     if not classes:
         if _loses_its_probability(probe):
             return None, 0
@@ -50,6 +53,37 @@ def better_fill(probe: Probe, batcher: Batcher, runner: Runner) -> tuple[DeviceM
     return best, len(others)
 
 
+def _fill_that_moves_most(
+    probe: Probe, others: Sequence[DeviceMasker], batcher: Batcher, runner: Runner
+) -> tuple[DeviceMasker | None, int]:
+    """For outputs with no lead to lose, such as an age. The other fills show how far hiding can move them."""
+    whole, hidden = probe.outputs[:2].cpu()
+    size = _leads(probe.readout, probe.scores[:1])[0, list(probe.game.targets)].abs()
+    if ((whole - hidden).abs() >= _MOST_KEPT * size).all():
+        return None, 0
+
+    scores = batcher.scores(runner, others, [probe.masks[1:2]] * len(others))
+    outputs = torch.cat([hidden[None], probe.readout(torch.cat(scores)).cpu()])
+    moves = (outputs - whole).abs().nan_to_num(nan=0, posinf=0)  # [fills, T], with the present fill first
+    furthest = moves.amax(0)
+    shares = torch.where(furthest > _ROUNDING * size, moves / furthest, 1.0).amin(1)
+    if shares[0] >= _MOST_KEPT:
+        return None, len(others)
+    best = int((shares >= shares.max() - _ROUNDING).int().argmax())
+    return (others[best - 1] if best else None), len(others)
+
+
+def _is_amount(probe: Probe) -> bool:
+    """Whether zero means nothing in particular. One raw score may be a logit, but could as well be a price."""
+    readout = probe.readout
+    is_lone_number = probe.scores.shape[1] == 1 and not readout.kind.is_probability
+    return readout.output == "raw" and (is_lone_number or readout.kind is ScoreKind.AMOUNTS)
+
+
+def _stands_alone(readout: Readout, n_columns: int) -> bool:
+    return n_columns == 1 or readout.output == "sigmoid" or readout.kind in _SEPARATE_COLUMNS
+
+
 def _leads(readout: Readout, scores: Tensor) -> Tensor:
     """Every class's lead `[B, C]`, on the scale of the outputs being explained.
 
@@ -59,8 +93,7 @@ def _leads(readout: Readout, scores: Tensor) -> Tensor:
     """
     n_columns = scores.shape[1]
     outputs = readout.for_columns(range(n_columns))(scores.cpu())
-    stands_alone = n_columns == 1 or readout.output == "sigmoid" or readout.kind in _SEPARATE_COLUMNS
-    if not stands_alone:
+    if not _stands_alone(readout, n_columns):
         return outputs - outputs.mean(1, keepdim=True)
     if _gives_probabilities(readout):
         return outputs - 0.5

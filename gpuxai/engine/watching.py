@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from gpuxai.core.masker import DeviceMasker
-from gpuxai.core.model import UnreadableScoresError
+from gpuxai.core.model import ModelAdapter, UnreadableScoresError
 from gpuxai.engine import cost, independence
 from gpuxai.engine.batches import Batcher, Batching, Runner
 from gpuxai.engine.folding import FoldFinder, Folds
@@ -52,20 +52,28 @@ def run_independently(
     """
     trials = [Trial.of(masker, input_masks) for masker, input_masks in zip(maskers, masks, strict=True)]
     calls = _Calls(batcher, trials)
-    for batching in Batching:
-        if batching is Batching.UNPADDED and not maskers[0].pads_rows:
-            continue
+    for batching in _ways_to_batch(maskers[0], as_given.model, options):
         batcher.batching = batching
         scores, observed = _run_watched(as_given, calls, options)
         if _is_independent(calls, as_given.runner(), scores, observed.half):
             asked_for = [rows[: len(input_masks)] for rows, input_masks in zip(scores, masks, strict=True)]
             return Answers(asked_for, calls.n_evals, observed)
-        if batching is Batching.ANY:
+        if batching is not Batching.ALONE:
             calls.check_not_training(as_given.runner())
     raise ValueError(
         "The model gave two different answers for one input, so it has no one prediction to explain. "
         f"Turn off whatever in it is random or remembers earlier calls. {CALL_EVAL}."
     )
+
+
+def _ways_to_batch(masker: DeviceMasker, model: ModelAdapter, options: EngineOptions) -> list[Batching]:
+    if not masker.pads_rows:
+        return [Batching.ANY, Batching.ALONE]
+    # A network of the user's own may feel its padding on only a few texts, as one that pools by a maximum does.
+    # So it gets none, unless compiling asks for one shape.
+    if model.text_input.needs_tokenizer or options.compile:
+        return list(Batching)
+    return [Batching.UNPADDED, Batching.ALONE]
 
 
 class _Calls:

@@ -14,6 +14,8 @@ from PIL import ExifTags, Image, ImageOps, TiffImagePlugin, UnidentifiedImageErr
 MAX_PIXELS = 500_000_000  # the largest pixel-shift cameras make 400 million
 
 _MIN_IS_WHITE = 0  # a TIFF's photometric interpretation, as from X-ray machines and scanners
+_WHITE_IS_UNSURE = "gpuxai.white_is_unsure"  # in the `info` of a min-is-white image that leaves its upper bits unused
+_FOURTEEN_BITS = 1 << 14
 _PILLOW_LIMIT_LOCK = threading.Lock()
 
 
@@ -56,6 +58,15 @@ def upright(image: Image.Image, name: str = "The image") -> Image.Image:
     if is_deep_grey(image) and _is_min_is_white(image):
         return _inverted(turned)
     return turned
+
+
+def check_inversion(image: Image.Image) -> None:
+    """Refuse to hand a transform the numbers of an image that may have been inverted about the wrong white."""
+    if image.info.get(_WHITE_IS_UNSURE):
+        raise ValueError(
+            "This min-is-white TIFF uses only the lower of its bits, as one from a 12-bit scanner does, and does not "
+            "say how many it has. Read and invert it as your pipeline does, and explain that array."
+        )
 
 
 def is_deep_grey(image: Image.Image) -> bool:
@@ -154,7 +165,9 @@ def _inverted(image: Image.Image) -> Image.Image:
     """A grey image of 16 or 32 bits, with black and white exchanged."""
     grey = np.asarray(image)
     black, white = _grey_range(grey, usual_white(image))
-    return Image.fromarray((black + white - grey).astype(grey.dtype))
+    inverted = Image.fromarray((black + white - grey).astype(grey.dtype))
+    inverted.info[_WHITE_IS_UNSURE] = image.mode != "F" and 0 < grey.max() < min(white / 4, _FOURTEEN_BITS)
+    return inverted
 
 
 def _grey_range(grey: NDArray[Any], white: float) -> tuple[float, float]:

@@ -85,10 +85,12 @@ class HuggingFaceModel(FunctionModel):
         if classifies_texts and pad_token_id is None:
             self.max_batch_size = 1  # a decoder finds each row's last token by the padding, or refuses a larger batch
         self._takes_attention_mask = _takes_attention_mask(model)
+        end_token_id = self._setting("eos_token_id")
         self.text_input = TextInput(
             needs_tokenizer=hasattr(self._config, "vocab_size"),
             max_positions=self._max_positions(),
             pad_token_id=pad_token_id,
+            end_token_id=end_token_id if isinstance(end_token_id, int) else None,  # some list several
             pads_left=self._setting("summary_type") == "last",
             needs_token_types=self._setting("model_type") == "xlnet",  # in other models, one text has type 0 throughout
         )

@@ -159,7 +159,8 @@ class Image(MaskerFactory):
                 raise ValueError(_DROP_CONFLICT)
         bound: Self = copy.copy(self)
         bound._set_up(in_channels=model.in_channels, needs_floats=model.dtype is not None, patch_size=patch_size)
-        bound._scored_size = tuple(model.output.mask.shape) if isinstance(model.output, RegionScorer) else None
+        if isinstance(model.output, RegionScorer) and not model.output.over_input:
+            bound._scored_size = tuple(model.output.mask.shape)
         # This reads any list of backgrounds now, so that a bad one is reported at once, and workers share them.
         bound._filler.describe()
         return bound

@@ -15,30 +15,33 @@ from gpuxai.maskers.image.reader import ImageReader
 from gpuxai.maskers.image.resizing import is_scaled
 
 _N_WAVES = 3.3  # along each axis of the test pattern; not a whole number, so that a flip shows
-# Between the pattern after preprocessing and as it should be. A crop of 224 from 232 pixels falls below this.
-_LEAST_CORRELATION = 0.99
+_STEEPEST = torch.pi * _N_WAVES / 3  # how far the waves rise in a third of a pixel at most, times the side
+_WIDEST_EDGE = 0.25  # of the waves' height, so that some pixels are left to compare in a tiny input
+_LEAST_AGREEMENT = 0.995  # of the pattern's pixels after preprocessing; a crop of 224 from 232 falls below this
 
 
 def check_mask_fits(
     mask_size: tuple[int, ...], input_size: tuple[int, ...], reader: ImageReader, image: Any, preprocessed: bool
 ) -> None:
     """Raise unless stretching the mask to the size of the model's input puts it where the user meant it."""
-    if mask_size == input_size or len(mask_size) != len(input_size):  # the scorer itself reports a wrong rank
+    if len(mask_size) != len(input_size):  # the scorer itself reports a wrong rank
         return
-    if not reader.preprocesses:
-        fits = is_scaled(mask_size, input_size)
-    else:
+    fits = is_scaled(mask_size, input_size)
+    if reader.preprocesses:
         pattern, photo_size = _pattern_like(image, reader, mask_size, preprocessed)
-        is_coarse_input = mask_size != photo_size and max(mask_size) < max(input_size)
-        is_coarse_input = is_coarse_input and is_scaled(mask_size, input_size)
-        is_of_photo = photo_size is None or is_scaled(mask_size, photo_size)
-        could_be_either = is_of_photo or is_scaled(mask_size, input_size)
-        fits = is_coarse_input or (could_be_either and _keeps_whole_frame(reader, pattern))
+        if photo_size is None:  # only a mask that is finer than the input suggests a photo
+            may_be_over_photo = not fits or max(mask_size) > max(input_size)
+        else:
+            may_be_over_photo = is_scaled(mask_size, photo_size) and (
+                mask_size != input_size or mask_size == photo_size
+            )
+        if may_be_over_photo:
+            fits = _keeps_whole_frame(reader, pattern, photo_size or mask_size)
     if not fits:
         raise ValueError(
-            f"Region's mask is {_in_words(mask_size)} pixels, and the model's input {_in_words(input_size)}. Stretched "
-            "to that, the mask may miss its region, since a crop or padding moves the picture. Put the mask through "
-            f"the same resize and crop as the picture, and give it at {_in_words(input_size)}."
+            f"Region's mask is {_in_words(mask_size)} pixels, and the model's input {_in_words(input_size)}. If the "
+            "mask was drawn over the photo it would miss its region, since a crop or padding moves the picture: put "
+            "it through the same resize and crop. If it is over the input already, pass Region(..., over_input=True)."
         )
 
 
@@ -52,26 +55,35 @@ def _pattern_like(
     if isinstance(image, PIL.Image.Image):
         size = upright(image).size[::-1]
         if is_deep_grey(image):
-            return PIL.Image.fromarray((_waves(size) * usual_white(image)).numpy()), size
-        return _wave_picture(size).convert(image.mode), size
+            return PIL.Image.fromarray((_blotches(size) * usual_white(image)).numpy()), size
+        return _pattern_picture(size).convert(image.mode), size
     if preprocessed and not reader.volume:
-        return _wave_picture(mask_size), None
+        return _pattern_picture(mask_size), None
 
     planes, position = to_planes(as_tensor(image), reader.layout, reader.volume)
     size = tuple(planes.shape[1:])
     low, high = planes.float().aminmax()
-    waves = (low + (high - low) * _waves(size)).to(planes.dtype).expand_as(planes)
+    waves = (low + (high - low) * _blotches(size)).to(planes.dtype).expand_as(planes)
     pattern = from_planes(waves, position).contiguous()
     if isinstance(image, Tensor):
         return pattern, size
     return pattern.numpy(), size
 
 
-def _keeps_whole_frame(reader: ImageReader, pattern: Any) -> bool:
+def _keeps_whole_frame(reader: ImageReader, pattern: Any, size: tuple[int, ...]) -> bool:
     """Whether preprocessing only resizes: then the pattern comes out as if it had been drawn at the new size."""
     planes = reader.read(pattern, preprocessed=False)[0].planes
-    both = torch.stack([planes[0].float().flatten(), _waves(planes.shape[1:]).flatten()])
-    return bool(torch.corrcoef(both)[0, 1].abs() > _LEAST_CORRELATION)
+    result, waves = planes[0].float(), _waves(planes.shape[1:])
+    # The pattern has only black and white, which any change of brightness keeps apart. Resizing blurs its edges.
+    edge = _STEEPEST * max(1 / min(waves.shape), 2 / min(size))
+    is_clear = (waves - 0.5).abs() > min(edge, _WIDEST_EDGE)
+    is_white = result > (result.min() + result.max()) / 2
+    agreement = float((is_white == (waves > 0.5))[is_clear].float().mean())
+    return max(agreement, 1 - agreement) >= _LEAST_AGREEMENT  # a transform may invert the picture
+
+
+def _blotches(size: Sequence[int]) -> Tensor:
+    return (_waves(size) > 0.5).float()
 
 
 def _waves(size: Sequence[int]) -> Tensor:
@@ -82,8 +94,8 @@ def _waves(size: Sequence[int]) -> Tensor:
     return 0.5 + 0.5 * waves
 
 
-def _wave_picture(size: Sequence[int]) -> PIL.Image.Image:
-    return PIL.Image.fromarray((_waves(size) * 255).byte().numpy()).convert("RGB")
+def _pattern_picture(size: Sequence[int]) -> PIL.Image.Image:
+    return PIL.Image.fromarray((_blotches(size) * 255).byte().numpy()).convert("RGB")
 
 
 def _in_words(size: Sequence[int]) -> str:

@@ -22,6 +22,11 @@ def library_steps(transform: Any) -> list[Any]:
     return steps
 
 
+def is_timms(steps: list[Any]) -> bool:
+    """Whether these are the steps that timm makes for a model of colour photos."""
+    return needs_colours(steps) and any(type(step).__module__.startswith("timm.") for step in steps)
+
+
 def normalises_unit_range(steps: list[Any]) -> bool:
     """Whether the steps subtract a mean that is meant for values from 0 to 1, and nothing may scale the image first."""
     mean = _subtracted_mean(steps)

@@ -9,6 +9,7 @@ from gpuxai.maskers.image.chart import colour_chart
 from gpuxai.maskers.image.normalisation import to_rgb
 
 PALETTE_MODES = ("P", "PA")
+OTHER_COLOUR_SPACES = ("LAB", "HSV", "YCbCr")
 # These have a last band that is no colour: opacity, or black ink.
 MODES_WITH_EXTRA_BAND = ("LA", "RGBA", "CMYK")
 

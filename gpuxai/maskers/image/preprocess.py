@@ -6,17 +6,18 @@ from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from PIL import Image
 from torch import Tensor
 
 from gpuxai.core.random_state import seeded_generator
 from gpuxai.io.arrays import as_tensor
-from gpuxai.io.images import PictureTransform, as_viewed, usual_white
+from gpuxai.io.images import PictureTransform, as_viewed, check_inversion, is_deep_grey, usual_white
 from gpuxai.maskers.image import modes
 from gpuxai.maskers.image.chart import colour_chart, read_chart
 from gpuxai.maskers.image.layout import ChannelPosition, from_planes, to_planes
-from gpuxai.maskers.image.library_steps import library_steps, needs_colours, normalises_unit_range
+from gpuxai.maskers.image.library_steps import is_timms, library_steps, needs_colours, normalises_unit_range
 from gpuxai.maskers.image.normalisation import UNIT_RANGE_SLACK, Normalisation
 
 # A learned normalisation is trusted only if it takes an image back to within this of the range from 0 to 1.
@@ -24,6 +25,8 @@ _CHART_SLACK = 0.3
 # Raw floats run up to 1, 255 or 65535. One whose brightest value is under these limits is of the first or second kind.
 _UNIT_PEAK_LIMIT = 4
 _BYTE_PEAK_LIMIT = 300
+_BYTE_WHITE = 255
+_MOST_CLIPPED = 0.5  # of a picture's pixels; a pipeline that turns more of them white cannot take that picture
 
 
 class ModelInput(NamedTuple):
@@ -92,8 +95,10 @@ class Preprocessor:
         viewed = as_viewed(image)
         grey = [viewed.convert("L")] if self._mode == "L" else []
         steps = library_steps(self._transform)
-        if self._wants_viewed:
+        if self._wants_viewed or is_timms(steps) or self._clips(image):
             pictures = [*grey, viewed]
+        elif steps and image.mode in modes.OTHER_COLOUR_SPACES:  # a library would take its three bands for RGB
+            pictures = [viewed, *grey]
         elif len(image.getbands()) == 1 and needs_colours(steps):
             pictures = [viewed]
         elif image.mode not in modes.PALETTE_MODES or self._reads_palette(image):
@@ -102,6 +107,8 @@ class Preprocessor:
             pictures = [viewed, *grey]
         else:  # the indices are meant only if the colours will not do
             pictures = [viewed, image, *grey]
+        if pictures[0] is image:
+            check_inversion(image)
         return self._each_form(list({id(picture): picture for picture in pictures}.values()))
 
     def array(self, array: Any) -> list[ModelInput]:
@@ -136,6 +143,20 @@ class Preprocessor:
                 normalisation = self.picture_normalisation(planes, picture.mode, usual_white(picture))
                 forms[key] = ModelInput(planes, position, normalisation)
         return list(forms.values())
+
+    def _clips(self, image: Image.Image) -> bool:
+        """Whether the transform turns most of a deep grey image white, as Pillow's conversion to eight bits does."""
+        if not is_deep_grey(image):
+            return False
+        grey = np.asarray(image)
+        if (grey > _BYTE_WHITE).mean() < _MOST_CLIPPED:
+            return False
+        try:
+            result, _ = self._run(image.copy())
+            clipped, _ = self._run(Image.fromarray(grey.clip(max=_BYTE_WHITE).astype(grey.dtype)))
+        except Exception:
+            return False
+        return torch.equal(result, clipped)
 
     def _reads_palette(self, image: Image.Image) -> bool:
         """Whether the transform looks a palette image's colours up, and does not just pass its indices on."""

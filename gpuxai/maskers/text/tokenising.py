@@ -51,7 +51,7 @@ class IdMaskerBuilder:
             )
         self._splitter = splitter
         self._tokenizer = tokenizer
-        self._end_token_id = tokenizer.eos_token_id
+        self._end_token_id = text_input.end_token_id if tokenizer.eos_token_id is None else tokenizer.eos_token_id
         self._fixed_length = fixed_length
         self._pads_left = text_input.pads_left
         self._mask_token_id = _mask_token_id(tokenizer, mask_token)
