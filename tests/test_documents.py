@@ -52,7 +52,7 @@ def test_a_csv_as_it_is_really_saved(saved, tmp_path):
         (b"a,a\n1,2\n", "name of its own"),
         (b"0,1\n1,2\n", "name of its own"),
         (b"a;b\n1,234;2\n", "decimals or thousands"),
-        (b"a;b\n1.234;2,5\n", "decimals or thousands"),
+        (b"a;b\n1.25;2,5\n", "Write all numbers alike"),
     ],
 )
 def test_an_unclear_csv_names_its_cause(saved, cause, tmp_path):

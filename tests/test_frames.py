@@ -390,3 +390,23 @@ def test_columns_that_the_model_does_not_know_are_refused():
         TabularExplainer(model, np.zeros((1, 3)), feature_names=["c", "a", "b"])
     with pytest.raises(ValueError, match="fitted on the 3 columns"):
         TabularExplainer(model, np.zeros((1, 4)))
+
+
+@pytest.mark.parametrize("convert", [pa.table, pa.RecordBatch.from_pandas])
+def test_the_index_that_arrow_keeps_for_pandas_is_no_feature(convert):
+    background = convert(pd.DataFrame({"a": [0, 0, 0], "b": [0, 0, 0]}, index=[7, 2, 5]))
+    explainer = TabularExplainer(lambda rows: rows.to_pandas() @ np.array([1.0, 10.0]), background)
+    assert explainer.explain({"a": 1, "b": 2}).values.tolist() == [pytest.approx([1, 20])]
+
+
+@pytest.mark.skipif(not (hasattr(pl, "Float16") and hasattr(nw, "Float16")), reason="needs Float16")
+def test_polars_half_floats_are_numbers():
+    background = pl.DataFrame({"a": [0.0]}).cast(pl.Float16)
+    explanation = TabularExplainer(lambda rows: rows["a"].to_numpy().astype(float), background).explain([1.3])
+    assert explanation.values.item() == pytest.approx(float(np.float16(1.3)))
+
+
+@pytest.mark.parametrize("background", [{"a": [0]}, [{"a": 0}]])
+def test_a_dict_is_no_background(background):
+    with pytest.raises(ValueError, match=r"pandas\.DataFrame"):
+        TabularExplainer(len, background)

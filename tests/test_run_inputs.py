@@ -8,6 +8,7 @@ import pytest
 import torch
 from scipy import sparse
 from sklearn.compose import make_column_transformer
+from sklearn.feature_extraction.text import CountVectorizer
 from sklearn.impute import SimpleImputer
 from sklearn.linear_model import LinearRegression, LogisticRegression
 from sklearn.pipeline import make_pipeline
@@ -57,6 +58,7 @@ def photos(photo, tmp_path):
         (pd.DataFrame(COLUMNS).to_dict("records"), "review"),
         (pd.DataFrame({"review": TEXTS}), None),
         ({"review": TEXTS}, None),
+        ({"review": tuple(TEXTS)}, "review"),
         (pd.Series(TEXTS, index=[1, 0]), None),
         (pl.Series(TEXTS), None),
         (pa.array(TEXTS), None),
@@ -94,6 +96,7 @@ def test_a_listed_text_file_that_changes_is_noticed(tmp_path):
         (pd.DataFrame(COLUMNS), None, r"column=: one of \['stars', 'review'\]"),
         (pa.table(COLUMNS), "text", "column=: one of"),
         (COLUMNS, None, "column=: one of"),
+        ({"review": tuple(TEXTS)}, None, "two texts, or one and its label"),
         (TEXTS, "review", "Leave it out"),
         ("a good film", None, "no file 'a good film'"),
         (b"a good film", None, "not a bytes"),
@@ -167,6 +170,13 @@ def test_a_batch_of_tensors(photo, tmp_path):
         gpuxai.run(explainer, batch[0], tmp_path)
 
 
+def test_an_image_folder_is_transformed_once(photos, tmp_path):
+    dataset = ImageFolder(tmp_path / "photos", to_tensor)
+    for given in (dataset, Subset(dataset, [0])):
+        with pytest.raises(ValueError, match="go through both"):
+            gpuxai.run(models.explainer(), given, tmp_path / "out")
+
+
 def test_an_image_that_a_dataset_cannot_load_does_not_end_the_run(photos, tmp_path):
     photos[0].write_text("no image")
     run = gpuxai.run(models.explainer(), ImageFolder(tmp_path / "photos"), tmp_path / "out")
@@ -194,6 +204,24 @@ def test_the_model_tells_what_a_folder_or_file_holds(photo, tmp_path, monkeypatc
     for index, (model, names) in enumerate(expected.items()):
         command(f"run mixed --model {model} --out {index} --budget 200")
         assert list(gpuxai.open_run(str(index))) == names
+    pd.DataFrame({"review": TEXTS}).to_csv("one.csv", index=False)
+    command("run one.csv --model saved --out one.out --budget 200")
+    assert list(gpuxai.open_run("one.out")) == ["0", "1"]
+
+
+def bag_of_words():
+    return make_pipeline(CountVectorizer(), LinearRegression()).fit(["good", "film", "bad", "so"], [2, 0, -1, 0])
+
+
+def test_a_pipeline_of_texts_reads_a_csv_as_texts(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    pd.DataFrame(COLUMNS).to_csv("two.csv", index=False)
+    with pytest.raises(ValueError, match="--column"):
+        command("run two.csv --model tests.test_run_inputs:bag_of_words --out out")
+    pd.DataFrame({"review": TEXTS}).to_csv("one.csv", index=False)
+    command("run one.csv --model tests.test_run_inputs:bag_of_words --out out")
+    predictions = [explanation.prediction.item() for explanation in gpuxai.open_run("out").values()]
+    assert predictions == pytest.approx(bag_of_words().predict(TEXTS), abs=1e-5)
 
 
 CODES = pd.DataFrame({"zip": ["02139", "10001"] * 2, "country": ["NA", "NA", "DE", "DE"], "age": [1, 2, 5, 3]})

@@ -81,7 +81,7 @@ def test_it_agrees_with_shaps_kernel_explainer_and_with_dense_rows():
     peer = shap.KernelExplainer(curved, background).shap_values(row, nsamples=2000, l1_reg=False, silent=True)
     np.testing.assert_allclose(result.values, peer, atol=1e-8)
     np.testing.assert_allclose(
-        result.values, TabularExplainer(curved, background.toarray()).explain(row).values, atol=1e-8
+        result.values, TabularExplainer(curved, background.toarray()).explain(row.toarray()).values, atol=1e-8
     )
     assert result.record.stop == "enumerated"
 
@@ -168,6 +168,7 @@ def test_a_module_gets_dense_batches_and_a_dense_background_takes_sparse_rows():
         (lambda t: TabularExplainer(linear, t).explain(t[0], "lime"), "n_background=10; or one row of zeros"),
         (lambda t: TabularExplainer(linear, t[:2]).explain(np.ones(WIDE)), "limit is 10,000"),
         (lambda t: TabularExplainer(linear, t).explain(t[:2]), "explain_many"),
+        (lambda t: TabularExplainer(linear, t[:1, :9].toarray()).explain(t[1, :9]), "Give a sparse background"),
         (lambda t: TabularExplainer(linear, t).explain(t[0, :5]), "50000 values"),
         (lambda t: TabularExplainer(linear, t[:0]), "at least one row"),
         (lambda t: TabularExplainer(linear, t, feature_names=["a"]), "1 feature_names"),

@@ -62,6 +62,8 @@ def kind_of(explainer: "Explainer") -> str:
 def kinds_taken_by(made: Any) -> list[str]:
     """What a factory's model may take, judged by what is returned beside it."""
     if not (isinstance(made, tuple) and len(made) == 2):
+        if _starts_with_a_vectorizer(made):
+            return ["text"]
         return ["table"] if hasattr(made, "n_features_in_") else ["text", "table"]
     _, second = made
     if second is None:
@@ -69,3 +71,11 @@ def kinds_taken_by(made: Any) -> list[str]:
     if hasattr(second, "convert_ids_to_tokens"):
         return ["text"]
     return ["image"] if callable(second) else ["table"]
+
+
+def _starts_with_a_vectorizer(model: Any) -> bool:
+    """Whether this is a scikit-learn pipeline, or a search over one, whose first step reads texts."""
+    model = getattr(model, "best_estimator_", model)
+    while hasattr(model, "named_steps"):
+        _, model = model.steps[0]
+    return hasattr(model, "build_analyzer")

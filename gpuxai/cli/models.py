@@ -35,12 +35,13 @@ def explainer_for(params: Mapping[str, Any], kinds: Sequence[str]) -> "Explainer
         return _from_factory(model, kinds, options, params.get("source"))
 
     kind = kinds[0]
-    if kind == "table":
-        raise ValueError("Give a table's model as package.module:factory, or name a column of texts with --column.")
-    if "image" in kinds and "text" in kinds:
+    if kind != "text" and "text" in kinds:
         from gpuxai.models.pretrained import reads_text
 
-        kind = "text" if reads_text(model) else "image"
+        if reads_text(model):
+            kind = "text"
+    if kind == "table":
+        raise ValueError("Give a table's model as package.module:factory, or name a column of texts with --column.")
     return cast("Explainer", getattr(gpuxai, KINDS[kind].explainer).from_pretrained(model, **options))
 
 

@@ -1,5 +1,6 @@
 """Users' arrays, tensors and data frames, in the forms that the maskers work on."""
 
+import re
 import sys
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -12,6 +13,7 @@ from narwhals import dependencies
 from torch import Tensor
 
 _SCALARS_WITH_ITEM = (Tensor, np.number, np.bool_, np.str_)
+_PANDAS_INDEX = re.compile(r"__index_level_\d+__")  # the column in which Arrow keeps a nameless index
 
 
 class PandasRow(dict[Any, Any]):
@@ -55,10 +57,13 @@ def is_frame(value: Any) -> bool:
 
 
 def collected(table: Any) -> Any:
-    """A table that holds its rows, in its own library's class. Only a LazyFrame or narwhals' wrapper changes."""
+    """A table that holds its rows, in its own library's class, and without an index that Arrow kept for pandas."""
     table = nw.to_native(table, pass_through=True)
     if dependencies.is_polars_lazyframe(table):
         return table.collect()
+    if dependencies.is_pyarrow_table(table) or is_record_batch(table):
+        names = table.column_names
+        return table.select([index for index, name in enumerate(names) if not _PANDAS_INDEX.fullmatch(name)])
     return table
 
 

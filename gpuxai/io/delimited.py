@@ -1,18 +1,20 @@
 """The cells of a CSV file, as text: its delimiter, where its table starts, and each row's line."""
 
+import csv
 import importlib.util
 import io
 import itertools
 import os
 import re
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from gpuxai.io.documents import read_text
 from gpuxai.io.numerals import is_number
-from gpuxai.io.sheet import Sheet, match_names
+from gpuxai.io.sheet import Sheet, folded, match_names
 
 # Where two fit a file equally, the earlier is taken: a cell may well hold a comma, but seldom a tab.
 _DELIMITERS = ("\t", ";", ",")
@@ -61,15 +63,13 @@ class Grid:
     def with_header(self) -> Sheet:
         """The columns that the first row names. A nameless one is empty, or a saved index, and is left out."""
         header, *rows = self.rows
-        names = [name for name in header.cells if name]
-        if len(set(names)) < len(names):
-            raise ValueError(
-                f"Line {header.line} of {self.file} must give each column a name of its own, and is {names[:6]}."
-            )
         if not rows:
             raise ValueError(f"{self.file} has no rows. It needs a line of column names, and then the data.")
         indices = {name: index for index, name in enumerate(header.cells) if name}
-        return self._sheet(rows, indices, f"line {header.line} has {header.extent} names")
+        sheet = self._sheet(rows, indices, f"line {header.line} has {header.extent} names")
+        fault = f"Line {header.line} of {self.file} must give each column a name of its own, and repeats"
+        repeated = [name for name, count in Counter(header.cells).items() if count > 1]
+        return replace(sheet, faults={folded(name): f"{fault} {name!r}." for name in repeated})
 
     def without_header(self, names: Sequence[Any]) -> Sheet:
         """Every row, under these names."""
@@ -87,14 +87,14 @@ class Grid:
                     f"and each row a cell for it, with quotation marks around any cell that holds {self.delimiter!r}."
                 )
         columns = {name: [row.cells[index] for row in rows] for name, index in indices.items()}
-        return Sheet(self.file, self.delimiter, [row.line for row in rows], columns)
+        return Sheet(self.file, self.delimiter, [row.line for row in rows], columns, {})
 
 
 def read_grid(path: str | os.PathLike[str], known: Sequence[Any] = (), *, titles: bool = True) -> Grid:
     """The rows of a CSV file, without blank ones or the spaces around a cell.
 
     Args:
-        known: names that the header should hold. The first line that holds them all starts the table.
+        known: names that the header should hold. The first line that holds them all, below titles, starts the table.
         titles: where no line holds them, short lines above the table are passed over.
     """
     text = read_text(path)
@@ -111,14 +111,38 @@ def read_grid(path: str | os.PathLike[str], known: Sequence[Any] = (), *, titles
     delimiter = _delimiter(tables, usual)
 
     first_line = tables[delimiter][0].line
-    lines = itertools.islice(io.StringIO(_without_padding(text, delimiter)), first_line - 1, None)
-    rows = list(_rows(lines, delimiter, first_line, file))
+    rows = _table_rows(text.split("\n", first_line - 1)[-1], delimiter, first_line, file)
     return Grid(file, delimiter, rows, has_title=first_line > leading[delimiter][0].line)
 
 
-def _rows(lines: Iterable[str], delimiter: str, first_line: int = 1, strict_in: str | None = None) -> Iterator[Row]:
+def _table_rows(text: str, delimiter: str, first_line: int, file: str) -> list[Row]:
+    """Tab-separated files often have no quoting, so they are read as written where only that gives a table."""
+    as_written = []
+    if delimiter == "\t" and '"' in text:
+        as_written = list(_rows(text, delimiter, first_line, quoting=csv.QUOTE_NONE))
+    is_table_as_written = len({len(row.cells) for row in as_written}) == 1
+    try:
+        rows = list(_rows(_without_padding(text, delimiter), delimiter, first_line, file))
+    except ValueError:
+        if is_table_as_written:
+            return as_written
+        raise
+    if is_table_as_written and len(rows) != len(as_written) and len(as_written[0].cells) > 1:
+        raise ValueError(
+            f"{file} has {len(rows)} rows if its quotation marks enclose cells, and {len(as_written)} if they are "
+            "part of the text. Save it as a comma-separated file, or as JSON Lines."
+        )
+    return rows
+
+
+def _rows(
+    text: str, delimiter: str, first_line: int = 1, strict_in: str | None = None, quoting: int = csv.QUOTE_MINIMAL
+) -> Iterator[Row]:
     """The rows that are not blank. Misplaced quotation marks are an error only if a file is named for the message."""
-    reader = _csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=strict_in is not None)
+    is_strict = strict_in is not None
+    reader = _csv.reader(
+        io.StringIO(text), delimiter=delimiter, quoting=quoting, skipinitialspace=True, strict=is_strict
+    )
     line = first_line
     try:
         for raw_cells in reader:
@@ -134,7 +158,7 @@ def _rows(lines: Iterable[str], delimiter: str, first_line: int = 1, strict_in: 
 
 
 def _leading_rows(text: str, delimiter: str) -> list[Row]:
-    return list(itertools.islice(_rows(io.StringIO(text), delimiter), _MOST_LEADING_ROWS))
+    return list(itertools.islice(_rows(text, delimiter), _MOST_LEADING_ROWS))
 
 
 def _without_padding(text: str, delimiter: str) -> str:
@@ -149,7 +173,12 @@ def _from_header(rows: list[Row], known: Sequence[Any]) -> list[Row]:
     if all(is_number(str(name)) for name in known):  # a row of data could hold those by chance
         return []
     for index, row in enumerate(rows):
-        if len(match_names(known, row.cells)) == len(known):
+        if len(match_names(known, row.cells)) < len(known):
+            continue
+        # A cell may hold one name by chance, so then the lines above it must be narrower than the table.
+        are_narrower = all(title.extent < row.extent for title in rows[:index])
+        is_one_title_of_one_column = index == 1 and row.extent == 1
+        if len(known) > 1 or are_narrower or is_one_title_of_one_column:
             return rows[index:]
     return []
 

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from gpuxai.io.documents import read_text
-from gpuxai.io.sheet import Sheet
+from gpuxai.io.sheet import Sheet, folded
 
 
 def read_json_lines(path: str | os.PathLike[str]) -> dict[int, Any]:
@@ -38,4 +38,11 @@ def json_sheet(path: str | os.PathLike[str], values: dict[int, Any], names: Sequ
             raise ValueError(f'Line {line} of {file} is no object such as {{"name": 1}}. Put one on each line.')
         rows.append(value)
     keys = dict.fromkeys(key for row in rows for key in row)
-    return Sheet(file, ",", list(values), {key: [row.get(key) for row in rows] for key in keys})
+
+    faults = {}
+    first_spellings: dict[str, Any] = {}
+    for key in keys:
+        first = first_spellings.setdefault(folded(key), key)
+        if first != key and not any(first in row and key in row for row in rows):
+            faults[folded(key)] = f"{file} has the key {first!r} on some lines and {key!r} on others. Write them alike."
+    return Sheet(file, ",", list(values), {key: [row.get(key) for row in rows] for key in keys}, faults)

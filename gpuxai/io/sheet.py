@@ -1,7 +1,7 @@
 """A file's columns before their types are known, and what a background knows of those types."""
 
 import unicodedata
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
@@ -35,19 +35,24 @@ class Sheet:
     Attributes:
         file: the file's name, quoted for messages.
         lines: the line on which each row starts.
+        faults: why a column cannot be read, by its `folded` name. That matters only if the column is required.
     """
 
     file: str
     delimiter: str
     lines: list[int]
     columns: dict[Any, list[Any]]
+    faults: Mapping[str, str]
 
     def renamed(self, known: Iterable[Any]) -> Self:
         """With each column that has one of these names, but for its spelling, under that very name."""
         names = {written: name for name, written in match_names(known, self.columns).items()}
         return replace(self, columns={names.get(name, name): cells for name, cells in self.columns.items()})
 
-    def require(self, names: Iterable[Any]) -> None:
+    def require(self, names: Collection[Any]) -> None:
+        for name in map(folded, names):
+            if name in self.faults:
+                raise ValueError(self.faults[name])
         missing = [name for name in names if name not in self.columns]
         if missing:
             raise ValueError(f"{self.file} lacks the columns {missing[:5]}. It has {list(self.columns)[:30]}.")
@@ -63,14 +68,19 @@ def normalised(text: str) -> str:
     return unicodedata.normalize("NFC", " ".join(text.split()))
 
 
+def folded(name: Any) -> str:
+    """A name without its case and spacing."""
+    return normalised(str(name)).casefold()
+
+
 def match_names(known: Iterable[Any], written: Iterable[Any]) -> dict[Any, Any]:
     """How a file writes each known name that it has: exactly so, or else in another case or spacing."""
     known = list(known)
     by_text = {str(name): name for name in written}
     matches = {name: by_text.pop(str(name)) for name in known if str(name) in by_text}
-    by_key = {normalised(text).casefold(): name for text, name in by_text.items()}
+    by_key = {folded(text): name for text, name in by_text.items()}
     for name in known:
-        key = normalised(str(name)).casefold()
+        key = folded(name)
         if name not in matches and key in by_key:
             matches[name] = by_key.pop(key)
     return matches

@@ -9,7 +9,8 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from gpuxai.core.extras import import_extra
-from gpuxai.io.cell_values import infer_types, read_columns
+from gpuxai.io.arrays import plain
+from gpuxai.io.cell_values import inferred_type, read_columns
 from gpuxai.io.delimited import Grid, read_grid
 from gpuxai.io.documents import JSON_SUFFIXES
 from gpuxai.io.json_lines import json_sheet, read_json_lines
@@ -17,7 +18,6 @@ from gpuxai.io.numerals import filled, is_number
 from gpuxai.io.sheet import ColumnType, Sheet, match_names
 
 _TIME_KINDS = ("date", "time", "duration")
-_MOST_RISING_BY_CHANCE = 4  # a longer line of whole numbers that rise, such as years, may well be a header
 
 
 class FileRows(NamedTuple):
@@ -62,13 +62,13 @@ def read_table(
     is_json = path.suffix.lower() in JSON_SUFFIXES
     sheet = json_sheet(path, read_json_lines(path), wanted) if is_json else _untyped_csv_sheet(path, wanted, dropped)
     sheet = sheet.renamed([*wanted, *dropped])
-    sheet.require([*wanted, *dropped])
     names = wanted or [name for name in sheet.columns if name not in dropped]
+    replace(sheet, faults={}).require(dropped)
+    sheet.require(names)
 
     columns = sheet.columns
     if not is_json:
-        types = infer_types(sheet, known)
-        columns = read_columns(sheet, {name: types[name] for name in names})
+        columns = read_columns(sheet, {name: known.get(name) or inferred_type(columns[name]) for name in names})
     with_nan = {name: [math.nan if value is None else value for value in columns[name]] for name in names}
     table = import_extra("pandas").DataFrame(with_nan)
     empty_texts = [name for name in table if name in known and known[name].kind == "text" and table[name].isna().all()]
@@ -76,6 +76,7 @@ def read_table(
 
 
 def _by_position(sheet: Sheet, names: list[Any]) -> Sheet:
+    sheet.require(sheet.columns)
     if len(sheet.columns) != len(names):
         raise ValueError(
             f"{sheet.file} has {len(sheet.columns)} columns, and the background has {len(names)}. Remove the others, "
@@ -85,14 +86,23 @@ def _by_position(sheet: Sheet, names: list[Any]) -> Sheet:
 
 
 def _read_json_columns(sheet: Sheet, types: Mapping[Any, ColumnType]) -> dict[Any, list[Any]]:
-    """JSON's texts are what they say. Other values may be quoted, as dates must be, so they are read as cells."""
+    """JSON's texts and numbers are what they say. Others may be quoted, as dates must be, so are read as cells."""
     parsed = {name: column_type for name, column_type in types.items() if column_type.kind not in ("text", "other")}
-    cells = {name: [_as_cell(value) for value in sheet.columns[name]] for name in parsed}
-    values = sheet.columns | read_columns(replace(sheet, columns=cells), parsed)
-    return {name: values[name] for name in types}
+    cells = {name: [_as_cell(value, types[name]) for value in sheet.columns[name]] for name in parsed}
+    columns = {name: sheet.columns[name] for name in types}
+    for name, values in read_columns(replace(sheet, columns=cells), parsed).items():
+        pairs = zip(columns[name], values, strict=True)
+        columns[name] = [plain(given) if _is_json_number(given, types[name]) else value for given, value in pairs]
+    return columns
 
 
-def _as_cell(value: Any) -> str:
+def _is_json_number(value: Any, column_type: ColumnType) -> bool:
+    return isinstance(value, int | float) and column_type.kind not in _TIME_KINDS
+
+
+def _as_cell(value: Any, column_type: ColumnType) -> str:
+    if _is_json_number(value, column_type):
+        return ""
     return value.strip() if isinstance(value, str) else json.dumps(value)
 
 
@@ -154,23 +164,23 @@ def _starts_with_a_row(grid: Grid) -> bool:
 
 
 def _numbers_the_columns(grid: Grid) -> bool:
-    """Whether the first line is a header of numbers, such as the 0, 1, 2 that pandas saves. It raises if unclear."""
+    """Whether the first line is the header 0,1,2 that pandas saves. It raises for others that may be names."""
     first, *rest = grid.rows
     cells = [cell for cell in first.cells if cell]
     if not rest or not all(cell.isdecimal() for cell in cells):
         return False
     numbers = list(map(int, cells))
-    is_long = len(numbers) > _MOST_RISING_BY_CHANCE
+    below = [filled(column) for column in zip(*(row.cells for row in rest), strict=False)]
 
     if numbers == list(range(len(numbers))):
-        below = zip(*(row.cells for row in rest), strict=False)
-        has_decimals = any(filled(column) and not any(map(_is_whole, column)) for column in below)
-        if is_long or has_decimals or not first.cells[0]:  # a nameless first column is a saved index
+        has_floats = any(column and not any(map(_is_whole, column)) for column in below)
+        has_index = not first.cells[0]
+        if len(numbers) > 2 or has_floats or has_index:
             return True
-        raise _unclear_first_line(grid)
-    is_rising = all(earlier < later for earlier, later in itertools.pairwise(numbers))
-    if is_long and is_rising and not all(map(_is_whole, filled(rest[0].cells))):
-        raise _unclear_first_line(grid)
+        raise _unclear_first_line(grid)  # 0 and 0,1 are ordinary rows too
+    rises = len(numbers) > 1 and all(earlier < later for earlier, later in itertools.pairwise(numbers))
+    if rises and numbers[0] > 0 and not all(_is_whole(cell) for column in below for cell in column):
+        raise _unclear_first_line(grid)  # years, say, above decimals
     return False
 
 

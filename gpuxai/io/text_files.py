@@ -1,5 +1,6 @@
 """The texts in one file: its lines, a column of a CSV file, or the lines of a JSON Lines file."""
 
+import re
 from pathlib import Path
 from typing import Any
 
@@ -9,6 +10,12 @@ from gpuxai.io.json_lines import json_sheet, read_json_lines
 from gpuxai.io.sheet import Sheet
 
 _TEXT_KEY = "text"  # of a JSON object, unless another is named; `explain_many` reads a mapping's text there too
+# A file's only column may have no header, so its first line is one only if it is made of these. pandas saves a 0.
+_HEADER_WORDS = re.compile(
+    r"0|(?:(?:text|review|sentence|comment|tweet|message|document|doc|content|body|title|headline|description|summary"
+    r"|abstract|question|query|prompt|input|post|phrase|utterance|feedback|raw|clean|full|user|customer)s?[ _-]?)+",
+    re.IGNORECASE,
+)
 
 
 def read_texts(path: Path, column: str | None) -> list[Any]:
@@ -35,7 +42,7 @@ def _from_csv(path: Path, column: str | None) -> list[Any]:
         return _column(read_grid(path, [column]).with_header(), column)
     grid = read_grid(path, titles=False)
     first = grid.rows[0]
-    if first.extent == 1 and not first.cells[0].isidentifier():
+    if first.extent == 1 and not _HEADER_WORDS.fullmatch(first.cells[0]):
         raise ValueError(
             f"Line {first.line} of {grid.file} has {first.cells[0][:60]!r}, which may be a column's name or a text. "
             "Name the texts' column with --column (column=), or save a file of texts alone as .txt."
@@ -58,7 +65,8 @@ def _column(sheet: Sheet, column: str | None) -> list[Any]:
     """The cells of one column, which needs no name if it is the only one."""
     if column is None and len(sheet.columns) == 1:
         (column,) = sheet.columns
-    columns = sheet.renamed([] if column is None else [column]).columns
-    if column not in columns:
-        raise ValueError(f"Name the texts in {sheet.file} with --column (column=): one of {list(columns)[:30]}.")
-    return columns[column]
+    sheet = sheet.renamed([] if column is None else [column])
+    if column not in sheet.columns:
+        raise ValueError(f"Name the texts in {sheet.file} with --column (column=): one of {list(sheet.columns)[:30]}.")
+    sheet.require([column])
+    return sheet.columns[column]

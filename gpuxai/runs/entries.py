@@ -25,9 +25,14 @@ def column_entries(given: Any, column: Any, unit: str) -> Entries:
     if is_frame(given):
         return by_position(column_of(given, _chosen(column_names(given), column, unit)))
     if isinstance(given, Mapping):
-        are_columns = bool(given) and all(isinstance(value, list) or _is_series(value) for value in given.values())
-        if column in given or are_columns:
+        if column in given or (given and all(map(_is_column, given.values()))):
             return by_position(_listed(given[_chosen(list(given), column, unit)], unit))
+        for key, value in given.items():
+            if isinstance(value, tuple) and len(value) == 2 and type(value[0]) is type(value[1]):
+                raise ValueError(
+                    f"The tuple under {key!r} may be a column of two {unit}s, or one and its label. Name a column "
+                    "with column=, or leave out the labels."
+                )
     entries = _entries(given, unit)
     if column is None:
         return entries
@@ -108,7 +113,9 @@ def _chosen(names: list[Any], column: Any, unit: str) -> Any:
     return column
 
 
-def _is_series(value: Any) -> bool:
+def _is_column(value: Any) -> bool:
+    if isinstance(value, list | tuple):
+        return isinstance(value, list) or len(value) != 2  # a pair may be an input and its label
     return getattr(value, "ndim", 0) == 1 or hasattr(value, "to_list") or hasattr(value, "to_pylist")
 
 

@@ -11,6 +11,7 @@ from typing import Any, Protocol
 import numpy as np
 import torch
 from torch import Tensor
+from torch.utils.data import Subset
 
 from gpuxai.explainers.explainer import Explainer
 from gpuxai.io.arrays import as_tensor
@@ -96,6 +97,7 @@ def _from_path(masker: Image | Text | Table, path: Path, column: str | None) -> 
 
 
 def _images(masker: Image, given: Any, column: str | None) -> Inputs:
+    _check_one_transform(masker, given)
     # Unless torchvision's datasets have been imported, this cannot be one. A subclass may give other entries.
     if type(given) is getattr(sys.modules.get("torchvision.datasets"), "ImageFolder", None) and column is None:
         return DatasetFiles(given)
@@ -105,6 +107,17 @@ def _images(masker: Image, given: Any, column: str | None) -> Inputs:
     if are_paths and entries.values and not isinstance(given, Mapping):
         return Files(Path(), [Path(path).as_posix() for path in entries.values], "image")
     return Images(entries, functools.partial(_without_label, masker))
+
+
+def _check_one_transform(masker: Image, dataset: Any) -> None:
+    while isinstance(dataset, Subset):
+        dataset = dataset.dataset
+    is_image_folder = isinstance(dataset, getattr(sys.modules.get("torchvision.datasets"), "ImageFolder", ()))
+    if is_image_folder and dataset.transform is not None and masker._reader.preprocesses:  # noqa: SLF001
+        raise ValueError(
+            "The ImageFolder has a transform and the explainer has a preprocess, so each image would go through "
+            "both. Give the ImageFolder no transform, or the explainer no preprocess."
+        )
 
 
 def _texts(masker: Text, entries: Entries) -> Inputs:

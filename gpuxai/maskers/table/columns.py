@@ -4,7 +4,7 @@ Masking works on the matrix, so it is the same few tensor operations for every k
 """
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from gpuxai.io.arrays import as_array, check_distinct, collected, column_names, is_frame, plain
+from gpuxai.io.arrays import as_array, check_distinct, collected, column_names, is_frame, is_sparse, plain
 from gpuxai.maskers.table.column import Column
 from gpuxai.maskers.table.kinds import Kind
 from gpuxai.maskers.table.libraries import NUMPY, Library, library_of
@@ -90,6 +90,11 @@ class Schema:
 
     def cells(self, row: Any) -> Sequence[Any]:
         """One row's values, in the order of the columns."""
+        if is_sparse(row) and not self.is_for_module:
+            raise TypeError(
+                "The row is sparse and the background is not, and a model such as XGBoost reads an absent entry as "
+                "missing, but a zero as zero. Give a sparse background, or a dense row with .toarray()."
+            )
         cells, from_pandas = row_cells(row, self.names, self.named)
         if from_pandas and self.library.has_nulls:
             return list(map(plain, cells))  # its NaN is a null here
@@ -151,6 +156,12 @@ def _read(table: Any) -> tuple[Library, list[Any] | None, Sequence[Any]]:
         check_table_shape((len(table), len(names)))
         return library, names, library.arrays(table)
 
+    is_list_of_mappings = isinstance(table, list | tuple) and any(isinstance(row, Mapping) for row in table[:1])
+    if isinstance(table, Mapping) or is_list_of_mappings:
+        raise ValueError(
+            "A dict, or a list of them, does not say which kind of table the model takes. Make it one, "
+            "such as pandas.DataFrame(table) or polars.DataFrame(table)."
+        )
     array = as_array(table)
     check_table_shape(array.shape)
     if isinstance(table, list | tuple) and hasattr(table[0], "_fields"):  # named tuples

@@ -23,6 +23,8 @@ _NUMPY_DTYPES = {
     getattr(nw, name): np.dtype(name.lower())
     for name in ("Int8", "Int16", "Int32", "Int64", "UInt8", "UInt16", "UInt32", "UInt64", "Float32", "Float64")
 } | {nw.Boolean: np.dtype(bool)}
+if hasattr(nw, "Float16"):  # older releases of narwhals lack it
+    _NUMPY_DTYPES[nw.Float16] = np.dtype(np.float16)
 
 
 def is_null(numbers: Any) -> Any:
