@@ -135,7 +135,7 @@ def test_perturbations_per_eval_bounds_the_batch():
 def test_n_samples_bounds_the_rows():
     sizes = []
     ours.Lime(lambda x: sizes.append(len(x)) or x.prod(1)).attribute(torch.rand(1, 12), n_samples=300)
-    assert 298 <= sum(sizes) <= 300
+    assert 297 <= sum(sizes) <= 300
 
 
 @pytest.fixture

@@ -160,8 +160,8 @@ def test_an_output_of_more_than_two_classes_has_a_column_for_each():
     ("settings", "labels", "units", "pick"),
     [
         ({"objective": "reg:squarederror"}, IRIS[:, 0], "raw", lambda y: y),
-        ({"objective": "binary:logistic"}, SPECIES == 2, "probability", lambda y: y),
-        ({"objective": "multi:softprob", "num_class": 3}, SPECIES, "probability", lambda y: y[:, 2]),
+        ({"objective": "binary:logistic"}, SPECIES == 2, "raw", lambda y: y),
+        ({"objective": "multi:softprob", "num_class": 3}, SPECIES, "raw", lambda y: y[:, 2]),
         ({"objective": "multi:softmax", "num_class": 3}, SPECIES, "membership", lambda y: y == 2),
     ],
 )
@@ -177,7 +177,7 @@ def test_an_xgboost_booster(settings, labels, units, pick):
 def test_a_lightgbm_booster():
     booster = lightgbm.train({"objective": "binary", "verbose": -1}, lightgbm.Dataset(IRIS, SPECIES == 2), 4)
     found = TabularExplainer(booster, BACKGROUND, class_names=["other", "virginica"]).explain(IRIS[0])
-    assert (found.target_names, found.output) == (("other",), "probability")
+    assert (found.target_names, found.output) == (("other",), "raw")
     check(found, lambda rows: 1 - booster.predict(rows), IRIS[0])
 
 

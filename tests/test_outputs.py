@@ -64,7 +64,8 @@ def test_names_must_fit_the_outputs_and_be_unambiguous(image):
 )
 @pytest.mark.parametrize("batch_size", [1, None])
 def test_forms_of_output(image, wrap, batch_size):
-    assert_close(explain(lambda x: wrap(logits(x)), image, batch_size=batch_size).values, explain(logits, image).values)
+    found = explain(lambda x: wrap(logits(x)), image, batch_size=batch_size, fill="mean")
+    assert_close(found.values, explain(logits, image, fill="mean").values)
 
 
 @pytest.mark.parametrize(

@@ -5,6 +5,7 @@ import re
 import shlex
 
 import numpy as np
+import pandas as pd
 import pytest
 import torch
 from PIL import Image
@@ -294,3 +295,29 @@ def test_a_refusal_names_a_texts_fill_and_a_methods_option(resume):
     go_on = resume(TextExplainer(models.sentiment, fill="mask"), TEXTS, gpuxai.Lime(top_k=1))
     with pytest.raises(ValueError, match=r"pass fill='mask' \(--fill mask\).*give Lime top_k=1"):
         go_on(TextExplainer(models.sentiment), "lime")
+
+
+def test_a_change_that_touches_one_finished_row_is_refused(tmp_path):
+    rows = np.random.default_rng(0).normal(size=(25, 3))
+    rows[:, 2] = np.isin(np.arange(25), [3, 22])
+    gpuxai.run(TabularExplainer(lambda x: x[:, 0] + 4 * x[:, 2], rows[5:15]), rows[:20], tmp_path)
+    with pytest.raises(ValueError, match="other scores for '3'"):
+        gpuxai.run(TabularExplainer(lambda x: x[:, 0] - 4 * x[:, 2], rows[5:15]), rows, tmp_path)
+
+
+@pytest.mark.parametrize(("offset", "slope"), [(101_325, 10), (1e4, 1)])
+def test_a_large_constant_hides_no_other_model(tmp_path, offset, slope):
+    rows = np.random.default_rng(0).normal(size=(25, 3))
+    gpuxai.run(TabularExplainer(lambda x: offset + slope * x[:, 0], rows[:20]), rows[:20], tmp_path)
+    with pytest.raises(ValueError, match="other scores"):
+        gpuxai.run(TabularExplainer(lambda x: offset + slope * x[:, 1], rows[:20]), rows, tmp_path)
+
+
+def test_features_of_other_names_are_not_mixed(tmp_path):
+    model = ExtraTreesClassifier(3, random_state=0).fit(pd.DataFrame(ROWS, columns=list("abcdef")), DIAGNOSES)
+    unnamed = TabularExplainer(model, ROWS[:5], feature_names=[f"feature {index}" for index in range(6)])
+    gpuxai.run(unnamed, ROWS[:2], tmp_path)
+    named = TabularExplainer(model, ROWS[:5])
+    with pytest.raises(ValueError, match="made otherwise"):
+        gpuxai.run(named, ROWS[:3], tmp_path)
+    assert torch.equal(named.explain(pd.Series(ROWS[9])).values, unnamed.explain(ROWS[9]).values)

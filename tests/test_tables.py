@@ -308,7 +308,7 @@ def test_tree_shap_is_checked_against_the_model():
     counts = HistGradientBoostingRegressor(loss="poisson", max_iter=5).fit(rows, np.exp(rows[:, 0]))
     result = TabularExplainer(counts, rows).explain(rows[0], "tree")
     assert (result.output, result.prediction.exp().item()) == ("log output", pytest.approx(counts.predict(rows[:1])[0]))
-    with pytest.raises(TypeError, match="cannot read"):
+    with pytest.raises(ValueError, match="do not add up"):
         TabularExplainer(IsolationForest(n_estimators=3).fit(rows), rows).explain(rows[0], "tree")
     huge = DecisionTreeRegressor().fit(data(17_000, 3), data(17_000, 1, 1))
     assert TabularExplainer(huge, rows).explain(rows[0], "tree").prediction == pytest.approx(huge.predict(rows[:1])[0])

@@ -321,7 +321,7 @@ class Squared(ensemble.RandomForestRegressor):
         (lightgbm.LGBMRegressor(**LGBM, reg_sqrt=True), "do not add up"),
         (lightgbm.LGBMRegressor(**LGBM, linear_tree=True), "linear_tree"),
         (xgboost.XGBRegressor(booster="gblinear"), "cannot read"),
-        (ensemble.IsolationForest(**FEW), "cannot read"),
+        (ensemble.IsolationForest(**FEW), "do not add up"),
         (make_pipeline(tree.DecisionTreeRegressor()), "cannot read a Pipeline"),
     ],
 )
@@ -335,5 +335,5 @@ def test_a_classifiers_predict_is_refused():
     """Even where the forest is unanimous, so that its votes and its probabilities are the same on whole rows."""
     rows, amounts = numbers()
     model = ensemble.ExtraTreesClassifier(**FEW).fit(rows, amounts > 0)
-    with pytest.raises(TypeError, match="ensemble itself"):
+    with pytest.raises(ValueError, match="classifier itself"):
         TabularExplainer(model.predict, rows[:20]).explain(rows[30], "tree")

@@ -19,8 +19,8 @@ def tree_context(model: ModelAdapter, probes: Sequence[Probe], batcher: Batcher,
     ensemble = model.ensemble()
     if ensemble is None:
         raise TypeError(
-            f"method='tree' cannot read a {type(model.given).__name__}. Give the explainer the forest or boosted "
-            "ensemble itself, and not a Pipeline, a function or its predict; or use 'shap'."
+            f"method='tree' cannot read a {type(model.given).__name__}. It takes a forest or boosted ensemble itself, "
+            "and not a Pipeline, a function or trees of another kind. Use 'shap' for those."
         )
     first = probes[0]
     n_backgrounds = first.game.features.backgrounds.count

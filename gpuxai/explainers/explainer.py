@@ -235,7 +235,8 @@ class Explainer:
     def _check_input_options(self, input_options: Mapping[str, Any]) -> None:
         for name in input_options:
             if name not in self.masker.input_options:
-                raise TypeError(f"There is no option {name!r} for this kind of input. See help(explainer.explain).")
+                hint = "explain takes target=, and explain_many targets=." if name in ("target", "targets") else ""
+                raise TypeError(f"There is no option {name!r} for this kind of input. {hint or 'See help(explainer).'}")
 
     def _query_for_ticket(self, source: Source, request: Request, ticket: Ticket) -> Query:
         input, target = source.fetch(ticket)

@@ -191,6 +191,6 @@ def _units_name(margins: Floats, context: TreeContext) -> str:
 
 def _not_the_sum() -> ValueError:
     return ValueError(
-        "The trees do not add up to this model's output, so method='tree' would be wrong. If you gave one of the "
-        "ensemble's methods, such as predict, give the ensemble itself; otherwise use 'shap'."
+        "The trees do not add up to this model's output, so method='tree' would be wrong. It may have an objective, "
+        "a first estimator or a kind of split that is not read. Use 'shap'."
     )

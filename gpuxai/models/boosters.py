@@ -60,7 +60,9 @@ class XGBoostModel(EstimatorModel):
     @property
     def units(self) -> str:
         gives_membership = self._objective in ("binary:hinge", "multi:softmax")
-        return "membership" if gives_membership and self.output == "raw" else super().units
+        if self.output != "raw":
+            return super().units
+        return "membership" if gives_membership else "raw"
 
     @property
     def fitted_columns(self) -> Sequence[str] | None:
@@ -95,6 +97,10 @@ class LightGBMModel(EstimatorModel):
         super().__init__(given, function, output)
         objective = self.estimator.dump_model(num_iteration=1).get("objective", "custom")
         self.known_kind = _LIGHTGBM_KINDS.get(objective.split()[0], ScoreKind.AMOUNTS)  # its options follow its name
+
+    @property
+    def units(self) -> str:
+        return "raw" if self.output == "raw" else super().units
 
     @property
     def fitted_columns(self) -> Sequence[str] | None:

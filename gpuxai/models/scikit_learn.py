@@ -18,6 +18,7 @@ _METHOD_KINDS = {
     "predict_log_proba": ScoreKind.LOGITS,
     "decision_function": ScoreKind.LOGITS,
 }
+_KNOWN_LIBRARIES = ("sklearn", "xgboost", "lightgbm", "catboost")
 # Where a search, a feature selector or a frozen estimator keeps the fitted one that it passes its calls to.
 _INNER_ESTIMATORS = ("best_estimator_", "final_estimator_", "estimator_", "estimator")
 
@@ -123,7 +124,18 @@ class EstimatorModel(FunctionModel):
         return keeps_names and hasattr(first, "n_features_in_") and not hasattr(first, "feature_names_in_")
 
     def ensemble(self) -> Ensemble | None:
-        return None if self._gives_membership else read_ensemble(self.estimator)  # trees add up to no label
+        ensemble = read_ensemble(self.estimator)
+        if ensemble is None and not (self._type == "outlier_detector" and hasattr(self.estimator, "estimators_")):
+            return None
+        # A subclass with a predict of its own may change the answers only where no check of the sum looks.
+        extends_library = any(_library_of(kind) in _KNOWN_LIBRARIES for kind in type(self.estimator).__mro__)
+        is_overridden = extends_library and _library_of(self.function) not in _KNOWN_LIBRARIES
+        if ensemble is None or is_overridden or self._gives_membership:
+            raise ValueError(
+                f"The trees of this {type(self.estimator).__name__} do not add up to what its {self.function_name} "
+                "gives. If that is a classifier's predict, give the classifier itself; otherwise use 'shap'."
+            )
+        return ensemble
 
     def pick_scores(self, returned: Any) -> Any:
         if hasattr(returned, "toarray"):  # labels that were sparse in training
@@ -180,9 +192,14 @@ def _final_estimators(estimator: Any) -> list[Any]:
     return [estimator]
 
 
+def _library_of(definition: Any) -> str:
+    """The top-level package in which a class or function is written."""
+    return str(definition.__module__).partition(".")[0]
+
+
 def _has_own_decision_rule(estimator: Any) -> bool:
     """A tuned threshold, a support vector machine's votes, or whatever a class of the user's own does."""
-    is_of_known_library = type(estimator).__module__.partition(".")[0] in ("sklearn", "xgboost", "lightgbm", "catboost")
+    is_of_known_library = _library_of(type(estimator)) in _KNOWN_LIBRARIES
     return "Threshold" in type(estimator).__name__ or hasattr(estimator, "support_vectors_") or not is_of_known_library
 
 

@@ -113,7 +113,7 @@ def _check_one_transform(masker: Image, dataset: Any) -> None:
     while isinstance(dataset, Subset):
         dataset = dataset.dataset
     is_image_folder = isinstance(dataset, getattr(sys.modules.get("torchvision.datasets"), "ImageFolder", ()))
-    if is_image_folder and dataset.transform is not None and masker._reader.preprocesses:  # noqa: SLF001
+    if is_image_folder and dataset.transform is not None and masker.preprocesses:
         raise ValueError(
             "The ImageFolder has a transform and the explainer has a preprocess, so each image would go through "
             "both. Give the ImageFolder no transform, or the explainer no preprocess."

@@ -1,21 +1,28 @@
-"""Asking the model again about a few finished inputs. One reference input may not tell two models apart."""
+"""Asking the model again about finished inputs. One reference input may not tell two models apart."""
 
+import itertools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from gpuxai.core.explanation import Explanation, Text
+from gpuxai.core.explanation import Cells, Explanation, Text
+from gpuxai.core.features import Features
+from gpuxai.core.masker import DeviceMasker
 from gpuxai.core.method import BatchedMethod, Method, Needs
 from gpuxai.core.targets import Column, Target
-from gpuxai.engine.probe import Query
+from gpuxai.engine.probe import Probe, Query
 from gpuxai.explainers.explainer import Explainer
+from gpuxai.explainers.grouping import in_groups
 from gpuxai.explainers.request import Request
 from gpuxai.methods import Occlusion
 from gpuxai.runs import rounding
 
-MOST_RECHECKED = 8
+_LEAST_RECHECKED = 8
+_MOST_RECHECKED = 256
+_MOST_ROWS = 100_000  # of a cheap model: each input that is rechecked costs a call for every background row
 
 
 class Finished(NamedTuple):
@@ -41,16 +48,24 @@ class Recheck:
     def difference(self, items: Sequence[Finished]) -> str | None:
         """The first one found, in words."""
         spread = max((_spread(item.explanation, self._request.method) for item in items), default=0)
+        queries = []
         for name, input, stored in items:
             query = Query(self._explainer.masker(input, self._request.method), self._target_of(stored))
-            if isinstance(stored.input, Text) and query.masker.describe().feature_names != stored.feature_names:
-                return f"the text {name!r} is now cut into other features"
-            if self._request.method.requirements().reads == "trees":
-                difference = self._explain_again(query, stored, spread)
-            else:
-                difference = self._evaluate_ends(query, stored, spread)
+            difference = _other_features(query.masker, stored)
             if difference is not None:
-                return f"{difference} for {name!r}"
+                return f"{name!r} {difference}"
+            queries.append(query)
+
+        reads_trees = self._request.method.requirements().reads == "trees"
+        compare = self._explain_again if reads_trees else self._evaluate_ends
+        remaining = iter(items)
+        for group in in_groups(queries, self._explainer.engine):
+            assert isinstance(group, list)
+            finished = list(itertools.islice(remaining, len(group)))
+            differences = compare(group, [item.explanation for item in finished], spread)
+            for item, difference in zip(finished, differences, strict=True):
+                if difference is not None:
+                    return f"{difference} for {item.name!r}"
         return None
 
     def _target_of(self, stored: Explanation) -> Target:
@@ -63,24 +78,22 @@ class Recheck:
             return name
         return Column(column)
 
-    def _explain_again(self, query: Query, stored: Explanation, spread: float) -> str | None:
+    def _explain_again(self, queries: list[Query], stored: list[Explanation], spread: float) -> list[str | None]:
         """Reading trees takes few model calls, and has no error, so the values themselves are compared."""
-        (now,) = self._explainer.explain_group([query], self._request)
-        if (now.target_names, now.output) != (stored.target_names, stored.output):
-            return "the model's outputs mean something else"
-        before, after = (torch.cat([one.values, one.base[:, None]], 1).double() for one in (stored, now))
-        if ((before - after).abs() > rounding.allowed_in_outputs(before, spread, rounding.ESTIMATOR)).any():
-            return "the model's trees give other scores"
-        return None
+        explanations = self._explainer.explain_group(queries, self._request)
+        return [_other_values(now, before, spread) for now, before in zip(explanations, stored, strict=True)]
 
-    def _evaluate_ends(self, query: Query, stored: Explanation, spread: float) -> str | None:
-        method = self._request.method
-        wanted = method.requirements()
+    def _evaluate_ends(self, queries: list[Query], stored: list[Explanation], spread: float) -> list[str | None]:
+        wanted = self._request.method.requirements()
         needs = Needs(raw_scores=wanted.raw_scores, own_decision=wanted.own_decision, own_precision=True)
-        with self._explainer.engine.open([query], needs, class_names=self._explainer.class_names) as ((probe,), _):
-            prediction, base = probe.game.ends.cpu()
+        with self._explainer.engine.open(queries, needs, class_names=self._explainer.class_names) as (probes, _):
+            return [self._other_ends(probe, before, spread) for probe, before in zip(probes, stored, strict=True)]
+
+    def _other_ends(self, probe: Probe, stored: Explanation, spread: float) -> str | None:
+        method = self._request.method
+        prediction, base = probe.game.ends.cpu()
         if (probe.target_names, probe.units) != (stored.target_names, stored.output):
-            return "the model's outputs mean something else"
+            return _other_meaning(probe.target_names, probe.units, stored)
         if not self._agrees(stored.prediction, prediction, stored.output, spread):
             return "the model gives other scores"
         # fill="auto" chooses by a threshold, and may choose otherwise for an image that lies on it.
@@ -96,6 +109,38 @@ class Recheck:
         else:
             allowed = rounding.allowed_in_outputs(stored, spread, self._rounding)
         return bool(((stored - now).abs() <= allowed).all())
+
+
+def names_to_recheck(names: list[str], features: Features) -> list[str]:
+    """Evenly spaced among the finished names. Of a cheap model many are asked, as a change may touch only a few."""
+    count = _LEAST_RECHECKED
+    if features.cheap:
+        count = max(count, min(_MOST_RECHECKED, _MOST_ROWS // features.backgrounds.count))
+    places = np.linspace(0, len(names) - 1, min(count, len(names))).round().astype(int)
+    return [names[place] for place in places]
+
+
+def _other_features(masker: DeviceMasker, stored: Explanation) -> str | None:
+    if not isinstance(stored.input, Text | Cells) or masker.describe().feature_names == stored.feature_names:
+        return None
+    if isinstance(stored.input, Text):
+        return "is now cut into other features"
+    shown = ", ".join(map(repr, stored.feature_names[:2]))
+    return f"has features of other names, so pass the stored ones, as in feature_names=[{shown}, ...]"
+
+
+def _other_meaning(names: tuple[str, ...], units: str, stored: Explanation) -> str:
+    before = f"{stored.output} of {list(stored.target_names)}"
+    return f"the model's outputs mean something else, {units} of {list(names)} in place of {before},"
+
+
+def _other_values(now: Explanation, stored: Explanation, spread: float) -> str | None:
+    if (now.target_names, now.output) != (stored.target_names, stored.output):
+        return _other_meaning(now.target_names, now.output, stored)
+    before, after = (torch.cat([each.values, each.base[:, None]], 1).double() for each in (stored, now))
+    if ((before - after).abs() > rounding.allowed_in_outputs(before, spread, rounding.ESTIMATOR)).any():
+        return "the model's trees give other scores"
+    return None
 
 
 def _base_is_all_hidden(method: Method) -> bool:

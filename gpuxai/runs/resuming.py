@@ -14,7 +14,7 @@ from gpuxai.io import storage
 from gpuxai.runs import rounding
 from gpuxai.runs.differences import differences
 from gpuxai.runs.inputs import Inputs
-from gpuxai.runs.recheck import MOST_RECHECKED, Finished, Recheck
+from gpuxai.runs.recheck import Finished, Recheck, names_to_recheck
 from gpuxai.runs.settings import describe, method_fingerprint
 from gpuxai.runs.store import Store
 
@@ -63,7 +63,8 @@ class Resumption:
 
         unchanged = sorted(done.keys() & set(names) - set(changed))
         items = []
-        for name in unchanged[:: max(1, len(unchanged) // MOST_RECHECKED)][:MOST_RECHECKED]:
+        features = self._explainer.masker(self._reference, self._request.method).features
+        for name in names_to_recheck(unchanged, features):
             items.append(Finished(name, inputs.fetch(name), storage.read(self._store.path(name), pictures=False)))
         recheck = Recheck(self._explainer, self._request, self._settings["target"], allowed_rounding)
         difference = recheck.difference(items)

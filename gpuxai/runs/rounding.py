@@ -11,6 +11,7 @@ CPU = 0.002
 GPU = 0.02  # where convolutions run in TF32, which has 10 bits of mantissa
 SIXTEEN_BITS = 0.1
 
+_OFFSET_SHARE = 0.005  # with the allowance for a CPU, this makes about 100 of float32's last places
 _PROBABILITY_FLOOR = 2e-6  # float32 resolves a probability near 1, and so one less that, no finer than this
 
 
@@ -31,7 +32,10 @@ def are_close(stored: Sequence[float], current: Sequence[float], rounding: float
 
 def allowed_in_outputs(outputs: Tensor, spread: float, rounding: float) -> Tensor:
     """How far each of these outputs may move, where hiding moves the model's outputs by `spread`."""
-    return rounding * (spread + outputs.abs() / 4)
+    size = outputs.abs() / 4
+    if rounding < SIXTEEN_BITS and spread > 0:  # a large constant must not excuse any change in what varies
+        size = size.minimum((_OFFSET_SHARE * outputs.abs()).clamp_min(spread))
+    return rounding * (spread + size)
 
 
 def allowed_in_probabilities(probabilities: Tensor, rounding: float) -> Tensor:

@@ -175,6 +175,10 @@ class Image(MaskerFactory):
         settled._filler = Filler(settled._fill, self._reader, name)
         return settled
 
+    @property
+    def preprocesses(self) -> bool:
+        return self._reader.preprocesses
+
     def objection(self, method: Method) -> str | None:
         needs = method.requirements()
         if needs.reads == "trees":

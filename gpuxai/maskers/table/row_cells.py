@@ -57,8 +57,10 @@ def _cells_by_name(row: Mapping[Any, Any], names: Sequence[Any]) -> list[Any]:
     # pandas may name a column 0, where polars, Arrow and files have only "0".
     by_text = {str(name): value for name, value in row.items()}
     missing = [name for name in names if str(name) not in by_text]
+    if missing and list(row.keys()) == list(range(len(names))) and all(isinstance(name, str) for name in names):
+        return [row[place] for place in range(len(names))]  # pandas' default index names nothing
     if missing:
-        raise ValueError(f"The row lacks the columns {missing[:5]}. Give all those of the background.")
+        raise ValueError(f"The row lacks the columns {missing[:5]}. Give all those of the background or the model.")
     return [by_text[str(name)] for name in names]
 
 

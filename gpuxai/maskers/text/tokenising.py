@@ -27,6 +27,9 @@ _UNLIMITED_LENGTH = 1 << 30
 # A tokenizer works through all of a text before it truncates. So a longer one than this is given to it in part.
 _FIRST_WINDOW = 1 << 17  # characters
 _NOWHERE = (0, 0)  # the span of a token that is never hidden, such as [CLS]
+# In an unspaced script, a cut changes no token that is half of so many characters away. Only a run of one or two
+# characters can carry a change further, since how it pairs up depends on its whole length.
+_SAFE_WINDOW = 1 << 16
 _WORD_EDGE = re.compile(r"\w\W|\W\w")
 _NOT_SPACE = re.compile(r"\S")
 
@@ -123,7 +126,9 @@ class IdMaskerBuilder:
                 return encoded, tokens
             read_start, read_stop = self._part_read(text, tokens)
             spare_start = start if keeps_end else size // 2
-            if read_stop - read_start <= size // 2 and _WORD_EDGE.search(text, spare_start, spare_start + size // 2):
+            spare = text[spare_start : spare_start + size // 2]
+            is_cut_safely = _WORD_EDGE.search(spare) or (size >= _SAFE_WINDOW and len(set(spare)) > 2)
+            if read_stop - read_start <= size // 2 and is_cut_safely:
                 return encoded, tokens
             size *= 2
 
