@@ -79,6 +79,7 @@ class ModelAdapter(ABC):
     # A classifier's `predict`, where another method gives the scores. It may not choose the class that scores highest.
     predictor: "ModelAdapter | None" = None
     has_own_decision_rule: bool = False  # it is known not to, as under a tuned threshold
+    promises_independent_rows: bool = False  # its library does, and it holds no code of the user's
     has_independent_columns: bool = False  # it is known to be a multi-label model
     saved_class_names: Sequence[str] | None = None  # those that came with a model that was loaded by name
     one_column_kind: ScoreKind | None = None  # set only in a copy from `with_both_classes`

@@ -16,6 +16,11 @@ from gpuxai.engine.devices import threads
 
 Reader = Callable[[Tensor], Tensor]  # from a batch's scores [B, C] to the columns that are kept of them
 
+CHANGING_COLUMNS = (
+    "The number of the model's scores changes with its input, as when it scores each token. "
+    "Pass output= a function that reduces them to one score or row of scores per input."
+)
+
 
 class Batching(enum.Enum):
     """Which rows may share a forward pass, from the fastest way to the one that suits every model."""
@@ -221,6 +226,8 @@ class _Task:
             columns = read(scores)
             if name not in self._sums:  # one allocation per job: a small tensor per batch would fragment the heap
                 self._sums[name] = columns.new_zeros((len(self._masks), columns.shape[1]))
+            if columns.shape[1] != self._sums[name].shape[1]:
+                raise ValueError(CHANGING_COLUMNS)
             if self._rows_per_mask == 1:
                 self._sums[name][self._n_done : self._n_done + n_rows] = columns
                 continue

@@ -13,7 +13,7 @@ from torch import Tensor
 from gpuxai.core.evaluator import N_ENDS
 from gpuxai.core.masker import DeviceMasker
 from gpuxai.core.probabilities import in_unit_range
-from gpuxai.engine.batches import Batcher, Batching, Runner
+from gpuxai.engine.batches import CHANGING_COLUMNS, Batcher, Batching, Runner
 
 USUAL_CALLS = 4  # what the check adds to a probe that has partial masks and one background
 
@@ -34,8 +34,11 @@ class Trial(NamedTuple):
     checked: list[int]  # the rows that also run apart
 
     @staticmethod
-    def of(masker: DeviceMasker, masks: Tensor) -> "Trial":
-        """The checked rows keep some features, the other features, and none. The last two show other backgrounds."""
+    def of(masker: DeviceMasker, masks: Tensor, is_trusted: bool) -> "Trial":
+        """The checked rows keep some features, the other features, and none. The last two show other backgrounds.
+
+        Of a model that `is_trusted` to score each row by itself, only the last is checked.
+        """
         backgrounds = masker.features.backgrounds
         first, second = backgrounds.contrasting or (backgrounds.count // 2, backgrounds.count - 1)
         added: list[tuple[Tensor, int]] = []
@@ -52,7 +55,9 @@ class Trial(NamedTuple):
 
         checked += range(len(masks), len(masks) + len(added))
         named = torch.tensor([0] * len(masks) + [background for _, background in added])
-        all_masks = torch.stack([*masks, *(mask for mask, _ in added)])
+        all_masks = torch.cat([masks, *(mask[None] for mask, _ in added)])
+        if is_trusted:
+            checked = checked[-1:]
         return Trial(masker, all_masks, named if backgrounds.count > 1 else None, checked)
 
     def only(self, rows: list[int]) -> "Trial":
@@ -66,27 +71,20 @@ def run_together(batcher: Batcher, runner: Runner, trials: Sequence[Trial]) -> l
     return batcher.scores(runner, maskers, [trial.masks for trial in trials], [trial.backgrounds for trial in trials])
 
 
-def run_apart(batcher: Batcher, runner: Runner, trials: Sequence[Trial], copies: int = 1) -> list[list[Tensor]]:
-    """The scores `[C]` of each trial's checked rows, with no padding, and in other company than in the probe.
+def run_apart(batcher: Batcher, runner: Runner, trials: Sequence[Trial], copies: int = 1) -> list[Tensor]:
+    """The scores of each trial's checked rows, with no padding, and in other company than in the probe.
 
     The first input's rows run alone, or in so many `copies`. A call for each row of every other input would cost a
-    small model more than its explanations do, so those share a batch, with one row from each.
+    small model more than its explanations do, so those share their batches.
     """
-    apart = Batcher(batcher.size, batching=Batching.UNPADDED)
-    scores: list[list[Tensor]] = [[] for _ in trials]
-    for row in trials[0].checked:
-        (alone,) = run_together(apart, runner, [trials[0].only([row] * copies)])
-        scores[0].append(alone[0])
-    for turn in range(max(len(trial.checked) for trial in trials)):
-        indices = [index for index in range(1, len(trials)) if turn < len(trials[index].checked)]
-        rows = [trials[index].only([trials[index].checked[turn]]) for index in indices]
-        for index, row_scores in zip(indices, run_together(apart, runner, rows), strict=True):
-            scores[index].append(row_scores[0])
-    return scores
+    first = trials[0].only([row for row in trials[0].checked for _ in range(copies)])
+    (alone,) = run_together(Batcher(copies, batching=Batching.UNPADDED), runner, [first])
+    others = [trial.only(trial.checked) for trial in trials[1:]]
+    return [alone[::copies], *run_together(Batcher(batcher.size, batching=Batching.UNPADDED), runner, others)]
 
 
 def all_agree(
-    trials: Sequence[Trial], together: Sequence[Tensor], apart: Sequence[list[Tensor]], rounding: float = 0.0
+    trials: Sequence[Trial], together: Sequence[Tensor], apart: Sequence[Tensor], rounding: float = 0.0
 ) -> bool:
     """Whether every checked row gave the same scores both times.
 
@@ -97,16 +95,15 @@ def all_agree(
     return all(_agree(scores, trial.checked, rows, rounding) for trial, scores, rows in comparisons)
 
 
-def _agree(scores: Tensor, checked: list[int], apart: list[Tensor], rounding: float) -> bool:
-    if any(row.shape != scores.shape[1:] for row in apart):
-        raise ValueError(
-            "The number of the model's scores changes with its input, as when it scores each token. "
-            "Pass output= a function that reduces them to one score or row of scores per input."
-        )
+def _agree(scores: Tensor, checked: list[int], apart: Tensor, rounding: float) -> bool:
+    if apart.shape[1] != scores.shape[1]:
+        raise ValueError(CHANGING_COLUMNS)
+    if torch.equal(apart, scores[checked]):
+        return True
     rounding = max(rounding, _ROUNDING[scores.device.type])
     is_float64 = scores.dtype == torch.float64
     epsilon = torch.finfo(scores.dtype).eps if scores.is_floating_point() else 0.0
-    scores, apart_scores = _finite(scores), _finite(torch.stack(apart))
+    scores, apart_scores = _finite(scores), _finite(apart)
 
     spread = scores.std(0)
     # A small probability matters as much as a large one, as its class may be the target.

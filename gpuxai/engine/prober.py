@@ -158,20 +158,18 @@ class Prober:
         return [input._replace(scores=both_classes(input.scores, kind), kind=kind) for input in inputs]
 
     def _with_predictions(self, inputs: list[_Answered]) -> list[_Answered]:
-        """Ask a classifier for its class, which under a tuned threshold or a vote may not be the highest scoring."""
+        """Ask a classifier for its class where that may not be the highest scoring: in a tie, or under its own rule."""
         predictor = self._model.predictor
         if predictor is None or self._options.skip_model_checks:
             return inputs
+        asked = [index for index, input in enumerate(inputs) if self._model.has_own_decision_rule or _is_tied(input)]
         runner = replace(self.as_given, model=predictor, function=predictor.function).runner()
-        maskers, masks = [input.query.masker for input in inputs], [input.masks[:1] for input in inputs]
-        try:
-            memberships = self._batcher.scores(runner, maskers, masks)
-        except UnreadableScoresError:  # its predict gives no class, as LightGBM's under an objective of one's own
-            return inputs
-        return [
-            input._replace(predicted=int(membership.argmax()), n_evals=input.n_evals + 1)
-            for input, membership in zip(inputs, memberships, strict=True)
-        ]
+        maskers, masks = [inputs[index].query.masker for index in asked], [inputs[index].masks[:1] for index in asked]
+        with suppress(UnreadableScoresError):  # its predict gives no class, as LightGBM's under a custom objective
+            for index, membership in zip(asked, self._batcher.scores(runner, maskers, masks), strict=True):
+                n_evals = inputs[index].n_evals + 1
+                inputs[index] = inputs[index]._replace(predicted=int(membership.argmax()), n_evals=n_evals)
+        return inputs
 
     def _read_best_fill(self, input: _Answered, names: Sequence[str], needs: Needs, observed: Observed) -> Probe:
         """Read one input's probe. If its masker hides too little and offers another fill, probe again with that."""
@@ -243,6 +241,11 @@ class Prober:
             game = replace(probe.game, ends=ends, background_outputs=by_background.cpu())
             probes[index] = replace(probe, game=game, n_evals=probe.n_evals + len(by_background))
         return probes
+
+
+def _is_tied(input: _Answered) -> bool:
+    """Whether several classes have the whole input's greatest score."""
+    return int((input.scores[0] == input.scores[0].max()).sum()) > 1
 
 
 def _has_two_classes(query: Query, class_names: Sequence[str] | None) -> bool:

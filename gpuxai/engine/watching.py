@@ -50,7 +50,8 @@ def run_independently(
 
     The batcher is left set to that way.
     """
-    trials = [Trial.of(masker, input_masks) for masker, input_masks in zip(maskers, masks, strict=True)]
+    is_trusted = as_given.model.promises_independent_rows
+    trials = [Trial.of(masker, input_masks, is_trusted) for masker, input_masks in zip(maskers, masks, strict=True)]
     calls = _Calls(batcher, trials)
     for batching in _ways_to_batch(maskers[0], as_given.model, options):
         batcher.batching = batching

@@ -38,6 +38,8 @@ class EstimatorModel(FunctionModel):
         self._predicts = self.function_name == "predict"
         self.known_kind = self._known_kind()
         self.has_independent_columns = self._is_multi_label
+        runs_library_code = _library_of(type(self.estimator)) in _KNOWN_LIBRARIES and not callable(output)
+        self.promises_independent_rows = runs_library_code and _is_all_library_code(self.estimator)
 
         chose_another_method = given is self.estimator and not self._predicts and self.is_scikit_learn
         if chose_another_method and self.labels is not None and hasattr(given, "predict"):
@@ -195,6 +197,18 @@ def _final_estimators(estimator: Any) -> list[Any]:
 def _library_of(definition: Any) -> str:
     """The top-level package in which a class or function is written."""
     return str(definition.__module__).partition(".")[0]
+
+
+def _is_all_library_code(part: Any) -> bool:
+    """Whether an estimator, and every step, member and function among its parameters, is a known library's."""
+    if isinstance(part, list | tuple):
+        return all(map(_is_all_library_code, part))
+    if isinstance(part, type):  # such as a dtype
+        return True
+    if not hasattr(part, "fit") and not hasattr(part, "predict"):
+        return not callable(part)
+    is_known = _library_of(type(part)) in _KNOWN_LIBRARIES
+    return is_known and all(_is_all_library_code(value) for name, value in vars(part).items() if name[-1] != "_")
 
 
 def _has_own_decision_rule(estimator: Any) -> bool:
