@@ -18,6 +18,8 @@ def detr(n_queries):
         embedding_size=8, hidden_sizes=[8, 8, 16, 16], depths=[1] * 4, layer_type="basic", out_features=["stage4"]
     )
     sizes = {"d_model": 32, "encoder_ffn_dim": 32, "decoder_ffn_dim": 32, "encoder_layers": 1, "decoder_layers": 2}
+    if transformers.__version__.startswith("4."):  # which would otherwise look for a backbone in timm
+        sizes |= {"backbone": None, "use_timm_backbone": False, "use_pretrained_backbone": False}
     config = transformers.DetrConfig(backbone_config=backbone, num_queries=n_queries, init_std=0.3, **sizes)
     return transformers.DetrForObjectDetection(config).eval()
 

@@ -151,7 +151,7 @@ def test_a_special_token_in_a_text_gets_the_models_own_answers(kind, fill):
     explainer = gpuxai.TextExplainer(model, tokenizer, fill=fill)
     alone = gpuxai.TextExplainer(model, tokenizer, fill=fill, batch_size=1)
     for text, result in zip(texts, explainer.explain_many(texts, targets=0), strict=True):
-        expected = model(**tokenizer(text, return_tensors="pt")).logits[0, :1].detach()
+        expected = model(**tokenizer(text, return_tensors="pt", return_token_type_ids=False)).logits[0, :1].detach()
         assert_close(result.prediction, expected, atol=1e-4, rtol=0)
         assert_close(result.values, alone.explain(text, target=0).values, atol=1e-4, rtol=0)
         assert "</s>" not in result.feature_names

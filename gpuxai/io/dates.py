@@ -52,7 +52,8 @@ def read_dates(sheet: Sheet, name: Any, cells: Collection[str], known: Collectio
             example: Any = next(iter(known), None)
             if not hasattr(example, "nanosecond"):  # only pandas' Timestamp holds them
                 raise sheet.error(name, cell, "which needs a pandas background. Or round it to microseconds.")
-            dates[cell] = type(example)(dates[cell]).replace(nanosecond=int(digits[1].ljust(3, "0")))
+            timestamp = type(example)(dates[cell]).as_unit("ns")
+            dates[cell] = timestamp.replace(nanosecond=int(digits[1].ljust(3, "0")))
     return dates
 
 
