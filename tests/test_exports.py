@@ -6,6 +6,7 @@ import pytest
 import shap
 import torch
 from matplotlib import pyplot
+from sklearn.linear_model import LogisticRegression
 
 import gpuxai
 from gpuxai.io.exports import to_shap
@@ -139,3 +140,14 @@ def test_a_mirrored_row_still_sums_to_its_output(total, tmp_path):
     explanations[0].save(tmp_path / "first")
     exported = to_shap([gpuxai.load(tmp_path / "first"), *explanations[1:]])
     np.testing.assert_allclose(exported.values.sum(1) + exported.base_values, scores(ROWS)[:, 1])
+
+
+@pytest.mark.parametrize("classes", [[1, 2], [-1, 1], [3, 7]])
+def test_mixed_classes_are_turned_to_the_second_whatever_their_labels(classes):
+    rows = np.random.default_rng(0).normal(size=(20, 3))
+    model = LogisticRegression().fit(rows, np.where(rows[:, 0] > 0, *classes))
+    explanations = list(gpuxai.TabularExplainer(model, rows).explain_many(rows))
+    assert {one.targets for one in explanations} == {(0,), (1,)}
+    exported = to_shap(explanations)
+    totals = exported.values.sum(1) + exported.base_values
+    np.testing.assert_allclose(totals, model.predict_proba(rows)[:, 1], atol=1e-6)

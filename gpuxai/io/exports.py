@@ -10,6 +10,7 @@ from torch import Tensor
 
 from gpuxai.core.explanation import Z95, Cells, Explanation, Text, signed_row
 from gpuxai.core.extras import import_extra
+from gpuxai.core.targets import Column
 
 _NO_FEATURE = -1
 
@@ -103,7 +104,7 @@ def _align_targets(batch: list[Explanation], target: int | str | None) -> list[E
         mixed = len({explanation.targets for explanation in batch}) > 1
         if not (mixed and all(explanation.record.mirrored for explanation in batch)):
             return batch
-        target = 1
+        target = Column(1)
     return [_narrowed(explanation, target) for explanation in batch]
 
 
