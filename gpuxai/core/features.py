@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
 MAX_FEATURES = 10_000  # the least-squares fit takes memory in their square, and time in their cube
@@ -79,6 +80,13 @@ class Backgrounds:
     # A sample of the backgrounds uses them as control variates.
     covariates: Callable[[Tensor], Tensor] | None = None
     contrasting: tuple[int, int] | None = None  # two that are unlike the first, on which to try a model
+
+    @property
+    def shares(self) -> Tensor:
+        """Each background's share of the mean, `[count]`: its weight, or an equal share if none were given."""
+        if self.weights is None:
+            return torch.full((self.count,), 1 / self.count, dtype=torch.float64)
+        return self.weights
 
 
 class Differences(NamedTuple):

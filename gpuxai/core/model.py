@@ -34,7 +34,7 @@ class ScoreKind(enum.Enum):
     LOG_PROBABILITIES = enum.auto()  # a softmax can take them for logits, but a sigmoid cannot
     LABELS = enum.auto()  # one column of integers, which may be the predicted class
     AMOUNTS = enum.auto()  # from a regressor
-    UNKNOWN = enum.auto()  # numbers from 0 to 1, which may be probabilities or small logits
+    UNKNOWN = enum.auto()  # all from 0 to 1, or none above 0: logits, or else probabilities or their logarithms
 
     @property
     def is_logit(self) -> bool:
@@ -78,8 +78,8 @@ class ModelAdapter(ABC):
     known_kind: ScoreKind | None = None
     # A classifier's `predict`, where another method gives the scores. It may not choose the class that scores highest.
     predictor: "ModelAdapter | None" = None
-    has_own_decision_rule: bool = False  # it is known not to, as under a tuned threshold
-    promises_independent_rows: bool = False  # its library does, and it holds no code of the user's
+    has_own_decision_rule: bool = False  # `predict` is known to choose otherwise, as under a tuned threshold
+    promises_independent_rows: bool = False  # it is all library code, which scores each row on its own
     has_independent_columns: bool = False  # it is known to be a multi-label model
     saved_class_names: Sequence[str] | None = None  # those that came with a model that was loaded by name
     one_column_kind: ScoreKind | None = None  # set only in a copy from `with_both_classes`

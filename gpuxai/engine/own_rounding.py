@@ -14,10 +14,10 @@ from torch.utils._pytree import tree_map
 from gpuxai.core.method import Needs
 from gpuxai.engine import cost
 from gpuxai.engine.batches import Batcher, Runner
+from gpuxai.engine.options import HALF_DTYPES
 from gpuxai.engine.precision import measure_errors
 from gpuxai.engine.probe import FULL_PROBE_BUDGET, Probe, probe_masks
 
-_HALF_DTYPES = (torch.float16, torch.bfloat16)
 _MOST_ERROR = 1.0  # as a share of the outputs' spread: by then, the outputs are all rounding
 
 
@@ -82,8 +82,8 @@ class _InFloat32(TorchFunctionMode):
 
 
 def _widened(value: Any) -> Any:
-    if isinstance(value, Tensor) and value.dtype in _HALF_DTYPES:
+    if isinstance(value, Tensor) and value.dtype in HALF_DTYPES.values():
         return value.float()
-    if isinstance(value, torch.dtype) and value in _HALF_DTYPES:
+    if isinstance(value, torch.dtype) and value in HALF_DTYPES.values():
         return torch.float32
     return value

@@ -14,7 +14,7 @@ from gpuxai.engine import cost, independence
 from gpuxai.engine.batches import Batcher, Batching, Runner
 from gpuxai.engine.folding import FoldFinder, Folds
 from gpuxai.engine.independence import Trial
-from gpuxai.engine.options import EngineOptions
+from gpuxai.engine.options import HALF_DTYPES, EngineOptions
 from gpuxai.engine.own_rounding import in_float32
 from gpuxai.engine.replica import can_replicate
 from gpuxai.engine.training_mode import CALL_EVAL, ScriptedNorms
@@ -156,7 +156,7 @@ def _run_watched(as_given: Variant, calls: _Calls, options: EngineOptions) -> tu
         is_cheap=work.is_under(cheap_limit, n_rows),
         is_too_light_to_tune=is_rendering_bound or work.multiply_adds < masker.least_work_to_tune * n_rows,
         is_non_torch=on_cpu and shows_no_torch and masker.features.cheap,
-        half=next((dtype for dtype in dtypes if dtype in (torch.float16, torch.bfloat16)), None),
+        half=next((dtype for dtype in dtypes if dtype in HALF_DTYPES.values()), None),
     )
 
 

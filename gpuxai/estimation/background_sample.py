@@ -43,9 +43,7 @@ def sample_backgrounds(
     backgrounds: Backgrounds, outputs: Tensor | None, count: int, rng: np.random.Generator
 ) -> BackgroundSample:
     """Draw `count` rows, or all if there are no more. `outputs` `[A, T]` are the rows' own, with none kept."""
-    weights = backgrounds.weights
-    if weights is None:
-        weights = torch.full((backgrounds.count,), 1 / backgrounds.count, dtype=torch.float64)
+    weights = backgrounds.shares
     if count >= backgrounds.count:
         return BackgroundSample(torch.arange(backgrounds.count), weights, torch.ones_like(weights))
 

@@ -15,11 +15,10 @@ from torch import Tensor
 
 from gpuxai.core.attribution import Attribution, Stop
 from gpuxai.core.evaluator import Evaluator, OutputName, Outputs
-from gpuxai.core.explanation import relative_error
 from gpuxai.core.features import Features, least_budget, one_fit_budget
 from gpuxai.core.method import SamplingOptions
 from gpuxai.estimation.distributions import ShapleyDistribution
-from gpuxai.estimation.rounds import estimate
+from gpuxai.estimation.rounds import estimate, worst_error
 
 _MASK_ENTRIES_AT_ONCE = 1 << 20  # of the games that are evaluated and fitted together
 _ORDER_STREAM = 3  # the lower streams of a seed draw masks and groups
@@ -38,19 +37,15 @@ def shap_by_background(estimator: str, evaluator: Evaluator, options: SamplingOp
 
 
 def _is_within(attribution: Attribution, tolerance: float | None) -> bool:
-    assert attribution.stderr is not None
     assert tolerance is not None
-    return float(relative_error(attribution.values, attribution.stderr).max()) <= tolerance
+    return worst_error(attribution) <= tolerance
 
 
 def _mean_attribution(estimator: str, evaluator: Evaluator, index: int, options: SamplingOptions) -> Attribution:
     game = evaluator.games[index]
     differences = game.features.differences
     assert differences is not None
-    n_backgrounds = game.features.backgrounds.count
-    weights = game.features.backgrounds.weights
-    if weights is None:
-        weights = torch.full((n_backgrounds,), 1 / n_backgrounds, dtype=torch.float64)
+    weights = game.features.backgrounds.shares
 
     values = torch.zeros((game.n_targets, differences.n_features), dtype=torch.float64)
     variance = torch.zeros_like(values)

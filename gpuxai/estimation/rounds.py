@@ -93,7 +93,7 @@ def estimate_with_samples(
             if isinstance(evaluator, BackgroundGroups):
                 attribution = evaluator.merge(index, attribution, evaluated.outputs)
             if options.tolerance is not None and attribution.stop != "enumerated":
-                error = _worst_error(attribution)
+                error = worst_error(attribution)
                 if _barely_moved(evaluator, index, evaluated.outputs):
                     error = math.inf
                 budget = options.budgets[index]
@@ -164,7 +164,7 @@ def _next_round(n_masks: int, excess: float) -> int:
     return math.ceil(n_masks * growth)
 
 
-def _worst_error(attribution: Attribution) -> float:
+def worst_error(attribution: Attribution) -> float:
     """The greatest ‖stderr‖ / ‖values‖ of any target, or infinity if there are no error bars."""
     if attribution.stderr is None:
         return math.inf

@@ -48,7 +48,8 @@ def choose_metric(
     classes = _class_indices(labels.ravel(), explainer, max(n_outputs, 2))
     # Log-odds that lay from 0 to 1 on every row would give them all one class, and so leave nothing to explain.
     are_log_odds = explainer.output == "log_odds" or kind.is_logit or not in_unit_range(outputs)
-    return metric, _class_scorer(metric, classes, total=1.0 if are_probabilities or not are_log_odds else 0.0)
+    total = 0.0 if are_log_odds and not are_probabilities else 1.0  # of two classes' outputs
+    return metric, _class_scorer(metric, classes, total=total)
 
 
 def _user_scorer(metric: Metric, labels: Any) -> Scorer:

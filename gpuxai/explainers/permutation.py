@@ -137,9 +137,10 @@ def _gini(estimator: Any, table: Background) -> Tensor | None:
     importances = getattr(last_step, "feature_importances_", None)
     if importances is None:
         return None
-    columns = (
-        _source_columns(estimator[:-1], table) if steps and len(steps) > 1 else list(range(len(table.model_owners)))
-    )
+    if steps and len(steps) > 1:
+        columns = _source_columns(estimator[:-1], table)
+    else:
+        columns = list(range(len(table.model_owners)))
     if columns is None or len(columns) != len(importances):
         return None
     return table.model_owners[torch.tensor(columns)].bincount(torch.tensor(importances), len(table.names))

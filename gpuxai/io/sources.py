@@ -19,7 +19,6 @@ from torch.utils.data import (
 )
 
 from gpuxai.core.targets import Label, listed
-from gpuxai.io.arrays import is_frame, records
 
 _INPUT_KEYS = ("image", "img", "pixel_values", "input", "text", "sentence")
 _LABEL_KEYS = ("label", "labels", "target")
@@ -161,23 +160,6 @@ class Source:
         return input, Label(label, self._classes)
 
 
-class RowSource(Source):
-    """The rows of a table. A mapping or a list of values is one row, and not an input beside its label."""
-
-    def __init__(self, inputs: Any, targets: Any, shareable: bool) -> None:
-        if getattr(inputs, "ndim", 2) == 1:
-            raise ValueError("This is one row. Use explain, or give a table of rows.")
-        rows = _Records(inputs) if is_frame(inputs) else inputs
-        super().__init__(rows, targets, batch_ndim=2, shareable=shareable)
-
-    def _split(self, entry: Any) -> tuple[Any, Any]:
-        first = entry[0] if isinstance(entry, tuple | list) and entry else None
-        if type(entry) is tuple and len(entry) == 2 and hasattr(entry[1], "iloc"):  # from iterrows
-            return entry[1], None
-        labelled = getattr(first, "ndim", 0) > 0 or isinstance(first, Mapping | tuple | list)
-        return super()._split(entry) if labelled else (entry, None)
-
-
 class WholeEntrySource(Source):
     """Inputs of a user's own kind, which may well be tuples, lists or mappings themselves.
 
@@ -223,19 +205,6 @@ def _uncollated(loader: DataLoader[Any]) -> Iterator[Any]:
     return (loader.dataset[index] for index in indices)
 
 
-class _Records:
-    """A data frame's rows, as mappings."""
-
-    def __init__(self, frame: Any) -> None:
-        self._frame, self.shape = frame, frame.shape
-
-    def __len__(self) -> int:
-        return len(self._frame)
-
-    def __iter__(self) -> Iterator[Any]:
-        yield from records(self._frame)
-
-
 def _class_names(inputs: Any) -> tuple[str, ...] | None:
     """The name of each label, if the dataset keeps them, as torchvision's and Hugging Face's do."""
     while isinstance(inputs, DataLoader | Subset):
@@ -247,10 +216,9 @@ def _class_names(inputs: Any) -> tuple[str, ...] | None:
         return names.pop()
     if hasattr(inputs, "class_to_idx") and _keeps_labels(inputs):
         by_label = {label: str(name) for name, label in inputs.class_to_idx.items()}
-        # Labels with gaps have been renumbered for a model already.
-        return (
-            tuple(by_label[label] for label in sorted(by_label)) if set(by_label) == set(range(len(by_label))) else None
-        )
+        if set(by_label) != set(range(len(by_label))):  # labels with gaps have been renumbered for a model already
+            return None
+        return tuple(by_label[label] for label in sorted(by_label))
     features = getattr(inputs, "features", None)
     if isinstance(features, Mapping):
         label_key = next((key for key in _LABEL_KEYS if key in features), None)

@@ -118,7 +118,7 @@ class _SumOfTrees:
 
     def follow_training_rows(self, batch: TreeRows) -> None:
         """The base is what the values leave of a margin. That of a background row is used, and each row checks it."""
-        reference = len(batch.numbers) // 2
+        reference = len(batch.numbers) // 2  # a row proves nothing against itself, and the first is often explained
         rows = np.concatenate([self._rows, batch.numbers[[reference]]])
         values = np.zeros((len(rows), self._values.shape[1]))
         for block in self._blocks:
@@ -138,9 +138,7 @@ class _SumOfTrees:
 
 
 def _hide_behind_background(sums: Iterable[_SumOfTrees], batches: Iterable[TreeRows], features: Features) -> None:
-    weights = np.full(features.backgrounds.count, 1 / features.backgrounds.count)
-    if features.backgrounds.weights is not None:
-        weights = features.backgrounds.weights.numpy()
+    weights = features.backgrounds.shares.numpy()
     for batch in batches:
         batch_weights, weights = np.split(weights, [len(batch.numbers)])
         for one in sums:

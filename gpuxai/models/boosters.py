@@ -7,6 +7,7 @@ from typing import Any
 from gpuxai.core.model import Output, ScoreKind
 from gpuxai.models import class_columns
 from gpuxai.models.function import FunctionModel
+from gpuxai.models.origins import full_class_names
 from gpuxai.models.scikit_learn import EstimatorModel, own_column_names, scoring_method
 from gpuxai.models.torch_module import owner_of
 
@@ -31,7 +32,7 @@ _LIGHTGBM_KINDS = {
 def adapter_for(model: Any, output: Output) -> FunctionModel | None:
     """For a booster or its `predict`, or XGBoost's wrapper of one, and else None. Neither library is imported."""
     booster = owner_of(model)
-    class_names = [f"{kind.__module__}.{kind.__name__}" for kind in type(booster).__mro__]
+    class_names = full_class_names(booster)
     if "xgboost.sklearn.XGBModel" in class_names:
         function = model if callable(model) else scoring_method(model)
         assert function is not None

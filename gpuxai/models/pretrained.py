@@ -38,7 +38,7 @@ class Pretrained:
 
 def load_text_classifier(name: str) -> Pretrained:
     folder = Path(name).expanduser()
-    _read_config(folder / "config.json" if folder.is_dir() else _download_config(name))  # for our own, clearer errors
+    _read_config(name)  # for our own, clearer errors
     with seeded_generator():  # building a model draws its first weights
         loaded = _transformers(str(folder) if folder.is_dir() else name, "SequenceClassification", "AutoTokenizer")
     config: Any = loaded.model.config
@@ -65,12 +65,10 @@ def load_image_classifier(name: str) -> Pretrained:
             if timm.is_model(name):
                 return _timm(name)
         if folder.is_dir():
-            config = _read_config(folder / "config.json")
             timm_name, transformers_name = f"local-dir:{folder}", str(folder)
         else:
-            config = _read_config(_download_config(name))
             timm_name, transformers_name = f"hf-hub:{name}", name
-        if "architecture" in config:  # transformers writes "architectures"
+        if "architecture" in _read_config(name):  # transformers writes "architectures"
             return _timm(timm_name)
         return _transformers(transformers_name, "ImageClassification", "AutoImageProcessor")
 
@@ -80,8 +78,7 @@ def reads_text(name: str) -> bool:
     folder = Path(name).expanduser()
     if not folder.is_dir() and (name.startswith("torchvision/") or "/" not in name):
         return False
-    config = _read_config(folder / "config.json" if folder.is_dir() else _download_config(name))
-    return "vocab_size" in config
+    return "vocab_size" in _read_config(name)
 
 
 def _download_config(name: str) -> Path:
@@ -98,7 +95,10 @@ def _download_config(name: str) -> Path:
         ) from error
 
 
-def _read_config(path: Path) -> Any:
+def _read_config(name: str) -> Any:
+    """The config.json of a local folder or of a repository on the hub."""
+    folder = Path(name).expanduser()
+    path = folder / "config.json" if folder.is_dir() else _download_config(name)
     try:
         return json.loads(path.read_bytes())
     except (OSError, ValueError) as error:

@@ -9,6 +9,7 @@ from gpuxai.core.model import Output, ScoreKind
 from gpuxai.core.trees import Ensemble
 from gpuxai.models import class_columns
 from gpuxai.models.function import FunctionModel
+from gpuxai.models.origins import package_of, packages_of
 from gpuxai.models.torch_module import TorchModel, owner_of
 from gpuxai.models.trees import read_ensemble
 
@@ -38,7 +39,7 @@ class EstimatorModel(FunctionModel):
         self._predicts = self.function_name == "predict"
         self.known_kind = self._known_kind()
         self.has_independent_columns = self._is_multi_label
-        runs_library_code = _library_of(type(self.estimator)) in _KNOWN_LIBRARIES and not callable(output)
+        runs_library_code = package_of(type(self.estimator)) in _KNOWN_LIBRARIES and not callable(output)
         self.promises_independent_rows = runs_library_code and _is_all_library_code(self.estimator)
 
         chose_another_method = given is self.estimator and not self._predicts and self.is_scikit_learn
@@ -53,7 +54,7 @@ class EstimatorModel(FunctionModel):
             return ScoreKind.PROBABILITIES
         return _METHOD_KINDS.get(self.function_name)
 
-    # The estimator may be fitted again between explanations, so all of these are read anew.
+    # The estimator may be fitted again between explanations, so the properties below are never cached.
 
     @property
     def _classes(self) -> Any:
@@ -122,7 +123,7 @@ class EstimatorModel(FunctionModel):
         first = self.estimator
         while hasattr(first, "steps"):
             first = first.steps[0][1]
-        keeps_names = type(first).__module__.startswith("sklearn.")  # other libraries' estimators may not
+        keeps_names = package_of(type(first)) == "sklearn"  # other libraries' estimators may not
         return keeps_names and hasattr(first, "n_features_in_") and not hasattr(first, "feature_names_in_")
 
     def ensemble(self) -> Ensemble | None:
@@ -130,8 +131,8 @@ class EstimatorModel(FunctionModel):
         if ensemble is None and not (self._type == "outlier_detector" and hasattr(self.estimator, "estimators_")):
             return None
         # A subclass with a predict of its own may change the answers only where no check of the sum looks.
-        extends_library = any(_library_of(kind) in _KNOWN_LIBRARIES for kind in type(self.estimator).__mro__)
-        is_overridden = extends_library and _library_of(self.function) not in _KNOWN_LIBRARIES
+        extends_library = not packages_of(self.estimator).isdisjoint(_KNOWN_LIBRARIES)
+        is_overridden = extends_library and package_of(self.function) not in _KNOWN_LIBRARIES
         if ensemble is None or is_overridden or self._gives_membership:
             raise ValueError(
                 f"The trees of this {type(self.estimator).__name__} do not add up to what its {self.function_name} "
@@ -194,11 +195,6 @@ def _final_estimators(estimator: Any) -> list[Any]:
     return [estimator]
 
 
-def _library_of(definition: Any) -> str:
-    """The top-level package in which a class or function is written."""
-    return str(definition.__module__).partition(".")[0]
-
-
 def _is_all_library_code(part: Any) -> bool:
     """Whether an estimator, and every step, member and function among its parameters, is a known library's."""
     if isinstance(part, list | tuple):
@@ -207,13 +203,13 @@ def _is_all_library_code(part: Any) -> bool:
         return True
     if not hasattr(part, "fit") and not hasattr(part, "predict"):
         return not callable(part)
-    is_known = _library_of(type(part)) in _KNOWN_LIBRARIES
+    is_known = package_of(type(part)) in _KNOWN_LIBRARIES
     return is_known and all(_is_all_library_code(value) for name, value in vars(part).items() if name[-1] != "_")
 
 
 def _has_own_decision_rule(estimator: Any) -> bool:
     """A tuned threshold, a support vector machine's votes, or whatever a class of the user's own does."""
-    is_of_known_library = _library_of(type(estimator)) in _KNOWN_LIBRARIES
+    is_of_known_library = package_of(type(estimator)) in _KNOWN_LIBRARIES
     return "Threshold" in type(estimator).__name__ or hasattr(estimator, "support_vectors_") or not is_of_known_library
 
 

@@ -10,6 +10,7 @@ from torch.overrides import TorchFunctionMode
 
 from gpuxai.core.batches import PatchBatch
 from gpuxai.core.hooks import hook_in_this_thread
+from gpuxai.models.origins import full_class_names
 
 _TIMM_CLASS = "timm.models.vision_transformer.VisionTransformer"
 _HUGGING_FACE_TYPES = ("vit", "deit", "dinov2", "dinov2_with_registers")
@@ -26,9 +27,8 @@ class TokenLayers(NamedTuple):
 
 
 def find_token_layers(model: Any) -> TokenLayers:
-    class_names = [f"{kind.__module__}.{kind.__name__}" for kind in type(model).__mro__]
     # A hybrid's patches come from a convolutional backbone, and so overlap.
-    if _TIMM_CLASS in class_names and not hasattr(model.patch_embed, "backbone"):
+    if _TIMM_CLASS in full_class_names(model) and not hasattr(model.patch_embed, "backbone"):
         first, last = model.norm_pre, model.norm
         patch = getattr(model.patch_embed, "patch_size", None)
     elif getattr(getattr(model, "config", None), "model_type", None) in _HUGGING_FACE_TYPES:

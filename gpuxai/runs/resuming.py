@@ -107,7 +107,7 @@ class Resumption:
             current.pop("method_values", None)
             with_stored_budget = replace(self._request, budget=stored["budget"])
             current |= method_fingerprint(self._explainer, with_stored_budget, self._reference)
-        # Before there were hidden scores, a binary classifier could have one column. Its finished items will tell.
+        # A run without hidden scores may hold one column for a binary classifier. Its finished items will tell.
         if "hidden_scores" not in stored and len(stored["scores"]) + 1 == len(current["scores"]):
             del current["scores"]
         return current

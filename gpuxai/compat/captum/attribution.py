@@ -136,7 +136,7 @@ def _budget(masker: TensorsMasker, request: Request) -> int:
     budget = request.budget_for(features)
     if request.budget is None or budget >= budgets.most:
         return budget
-    return budget_within(max(budget, budgets.least), features.count)
+    return budget_within(budget, features.count)
 
 
 def _values(

@@ -258,12 +258,12 @@ class Image(MaskerFactory):
 
     def _masking(self, origin: str) -> dict[str, Any]:
         """The options as JSON, for an explanation's record and a run's settings."""
+        # "auto" starts as the mean colour. `ImageMasker.other_fills` renames it if another is chosen.
+        fill = "mean" if self._filler.is_named("auto") else self._filler.describe()
         return {
             "segments": origin,
             "n_segments": self._n_segments,
-            "fill": "mean"
-            if self._filler.is_named("auto")
-            else self._filler.describe(),  # see `ImageMasker.other_fills`
+            "fill": fill,
             "properties": list(self._properties),
         }
 

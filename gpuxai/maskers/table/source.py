@@ -1,29 +1,34 @@
 """The rows of a table for `explain_many`, whichever library holds them."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from narwhals import dependencies
 
 from gpuxai.io.arrays import collected, is_frame, is_sparse, records
-from gpuxai.io.sources import RowSource
+from gpuxai.io.sources import Source
 
 
-class TableSource(RowSource):
+class TableSource(Source):
+    """A mapping or a list of values is one row, and not an input beside its label."""
+
     def __init__(self, inputs: Any, targets: Any, shareable: bool) -> None:
-        if dependencies.is_polars_series(inputs):
-            raise ValueError("This is one row. Use explain, or give a table of rows.")
         if is_frame(inputs) or (is_sparse(inputs) and inputs.ndim == 2):
             inputs = _Rows(collected(inputs))
+        elif dependencies.is_polars_series(inputs) or getattr(inputs, "ndim", 2) == 1:
+            raise ValueError("This is one row. Use explain, or give a table of rows.")
         if hasattr(targets, "to_pylist"):  # Arrow's arrays yield scalars of their own
             targets = targets.to_pylist()
-        super().__init__(inputs, targets, shareable)
+        super().__init__(inputs, targets, batch_ndim=2, shareable=shareable)
 
     def _split(self, entry: Any) -> tuple[Any, Any]:
-        """A frame of one row is that row, and no batch to iterate over."""
-        if is_frame(entry) and len(entry) == 1:
+        if is_frame(entry) and len(entry) == 1:  # it is that row, and no batch to iterate over
             return next(records(entry)), None
-        return super()._split(entry)
+        if type(entry) is tuple and len(entry) == 2 and hasattr(entry[1], "iloc"):  # from iterrows
+            return entry[1], None
+        first = entry[0] if isinstance(entry, tuple | list) and entry else None
+        labelled = getattr(first, "ndim", 0) > 0 or isinstance(first, Mapping | tuple | list)
+        return super()._split(entry) if labelled else (entry, None)
 
 
 class _Rows:

@@ -8,6 +8,7 @@ import numpy as np
 
 from gpuxai.core.extras import import_extra
 from gpuxai.core.trees import DecisionTree, Ensemble, Floats, Indices
+from gpuxai.models.origins import package_of
 from gpuxai.models.trees.numbers import as_numbers
 
 # The argument with which each package's `predict` leaves out its link.
@@ -33,7 +34,7 @@ def read_through_shap(estimator: Any) -> Ensemble | None:
     def numbers(batch: Any, columns: Indices) -> Floats:
         return as_numbers(batch, columns).astype(parsed.input_dtype).astype(np.float64)
 
-    options = _MARGIN_OPTIONS.get(type(estimator).__module__.partition(".")[0])
+    options = _MARGIN_OPTIONS.get(package_of(type(estimator)))
     margins = None if options is None else functools.partial(estimator.predict, **options)
     return Ensemble(n_outputs=parsed.trees[0].values.shape[1], trees=trees, numbers=numbers, margins=margins)
 
