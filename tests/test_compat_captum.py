@@ -14,7 +14,7 @@ from torch import nn
 from torch.testing import assert_close
 
 from gpuxai.compat import captum as ours
-from gpuxai.estimation import surrogate
+from gpuxai.estimation import refinement
 
 pytestmark = pytest.mark.filterwarnings("ignore:You are providing multiple inputs", "ignore:Minimum element")
 
@@ -175,8 +175,8 @@ def test_sampled_images_have_less_error_than_captums(cnn, kind, monkeypatch):
 
 @pytest.mark.parametrize(("width", "costly"), [(4, False), (128, True)])
 def test_only_a_costly_model_gets_the_surrogate(width, costly, monkeypatch):
-    calls, refine = [], surrogate.refine
-    monkeypatch.setattr(surrogate, "refine", lambda *args: calls.append(1) or refine(*args))
+    calls, refine = [], refinement.refine
+    monkeypatch.setattr(refinement, "refine", lambda *args: calls.append(1) or refine(*args))
     model = nn.Sequential(nn.Conv2d(3, width, 1), nn.Conv2d(width, width, 3), nn.AdaptiveMaxPool2d(1))
     ours.Lime(model).attribute(torch.randn(1, 3, 16, 16), target=0, feature_mask=grid(16, 3), n_samples=20)
     assert bool(calls) == costly

@@ -1,5 +1,7 @@
 """The surrogate estimator, error bars and early stopping."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import torch
@@ -7,11 +9,16 @@ from torch.testing import assert_close
 
 from benchmarks.accuracy.hostile import GAMES, error_over_plain
 from gpuxai import ImageExplainer, Lime, Shap, explain_game
-from gpuxai.estimation import covariance, gaussian_process, surrogate
+from gpuxai.estimation import covariance, gaussian_process, learning, refinement, surrogate
 from tests import oracles
 from tests.oracles import Recorder, classifier_game, relative_squared_error
 
 both_methods = pytest.mark.parametrize("method", [Shap, Lime])
+
+
+def unsaturated(masks):
+    """No probability, so that the surrogate draws the masks that plain regression does."""
+    return classifier_game(20)(masks) + 2
 
 
 def truth_of(game, n, method):
@@ -78,34 +85,39 @@ def test_degenerate_games_get_the_plain_estimate(game, reason):
 
 def test_a_failed_factorisation_gives_the_plain_estimate(monkeypatch):
     monkeypatch.setattr(covariance, "_LEAST_NOISE", -5.0)
-    result, plain = (explain_game(classifier_game(20), 20, Shap(estimator=e), 100) for e in ("surrogate", "regression"))
+    result, plain = (explain_game(unsaturated, 20, Shap(estimator=e), 100) for e in ("surrogate", "regression"))
     assert result.record.fallback == "the factorisation failed"
     assert_close((result.values, result.stderr, result.base), (plain.values, plain.stderr, plain.base))
 
 
+def fitted_process(masks, columns, rows):
+    """With every kind of term, in float64, and with hyperparameters that do not depend on the rows."""
+    flags = torch.ones(1, 6, dtype=torch.bool)
+    edges = torch.tensor([[[0, 1], [1, 2], [1, 5]]])
+    training = covariance.TrainingSet(masks, rows[None], flags, edges, flags[:, :3], torch.ones(1, 20).double())
+    hyperparameters = learning.learn(surrogate._WHOLE_GAME, replace(training, valid_rows=rows[None] | True), columns)
+    return gaussian_process.GaussianProcess(training, hyperparameters, columns)
+
+
 @torch.no_grad()
-def test_held_out_values_are_those_of_refitting_without_each_pair(monkeypatch):
-    hyperparameters = torch.zeros(1, len(covariance.INITIAL_LOG_SCALES) + 6).double()
-    monkeypatch.setattr(gaussian_process, "_learn_hyperparameters", lambda *arguments: hyperparameters)
-    monkeypatch.setattr(gaussian_process, "_guess_relevance", lambda *arguments: torch.zeros(1, 6).double())
+def test_held_out_values_are_those_of_refitting_without_each_pair():
     masks, columns = torch.rand(1, 20, 6) < 0.5, torch.randn(1, 20, 1).double()
     columns[0, 4:6] -= columns[0, 4:6].mean()
     columns[0, 0] -= columns.sum()  # so that the mean is zero with the pair and without
+    process = fitted_process(masks, columns, torch.ones(20, dtype=torch.bool))
+    without = fitted_process(masks, columns, torch.arange(20) // 2 != 2)
+    assert_close(process.held_out[:, 4:6], without.predict(masks[:, 4:6]))
+    assert_close(process.fitted, process.predict(masks))
 
-    def fitted(rows):
-        flags = torch.ones(1, 6, dtype=torch.bool)
-        training = covariance.TrainingSet(
-            masks=masks,
-            valid_rows=rows[None],
-            valid_features=flags,
-            edges=torch.tensor([[[0, 1]]]),
-            valid_edges=flags[:, :1],
-            noise=torch.ones(1, 20).double(),
-        )
-        return gaussian_process.GaussianProcess(training, columns, torch.ones(1, 1).double(), columns)
 
-    without = fitted(torch.arange(20) // 2 != 2).predict(masks[:, 4:6])
-    assert_close(fitted(torch.ones(20, dtype=torch.bool)).held_out[:, 4:6], without)
+@torch.no_grad()
+def test_the_changes_from_flips_are_those_of_predicting_each_flipped_mask():
+    process = fitted_process(torch.rand(1, 20, 6) < 0.5, torch.randn(1, 20, 3).double(), torch.ones(20).bool())
+    masks = torch.rand(1, 9, 6) < 0.5
+    predicted, changes = process.predict_changes(masks)
+    flipped = torch.stack([process.predict(masks ^ flip) for flip in torch.eye(6).bool()], 3)
+    assert_close(predicted, process.predict(masks))
+    assert_close(changes, flipped - predicted[..., None])
 
 
 @pytest.mark.parametrize("output", ["probability", "raw"])
@@ -186,17 +198,17 @@ def test_running_out_of_memory_in_the_fit_keeps_the_calls(error, monkeypatch):
     def cramped(matrix, columns):
         raise error
 
-    monkeypatch.setattr(gaussian_process, "_solve_in_place", cramped)
-    result = explain_game(classifier_game(20), 20, Shap(estimator="surrogate"), 100)
+    monkeypatch.setattr(gaussian_process, "solve", cramped)
+    result = explain_game(unsaturated, 20, Shap(estimator="surrogate"), 100)
     assert result.record.fallback == "memory ran out"
-    assert torch.equal(result.values, explain_game(classifier_game(20), 20, budget=100).values)
+    assert torch.equal(result.values, explain_game(unsaturated, 20, budget=100).values)
 
 
 def test_any_other_error_in_the_fit_is_raised(monkeypatch):
     def broken(matrix, columns):
         raise RuntimeError("shapes do not match")
 
-    monkeypatch.setattr(gaussian_process, "_solve_in_place", broken)
+    monkeypatch.setattr(gaussian_process, "solve", broken)
     with pytest.raises(RuntimeError, match="shapes do not match"):
         explain_game(classifier_game(20), 20, Shap(estimator="surrogate"), 100)
 
@@ -214,8 +226,8 @@ def test_intervals_hold_where_the_error_is_tiny():
 
 @pytest.mark.parametrize(("width", "estimator"), [(2, "regression"), (600, "surrogate")])
 def test_a_tiny_module_is_not_worth_a_surrogate(image, width, estimator, monkeypatch):
-    refine, calls = surrogate.refine, []
-    monkeypatch.setattr("gpuxai.estimation.surrogate.refine", lambda *given: calls.append(1) or refine(*given))
+    refine, calls = refinement.refine, []
+    monkeypatch.setattr("gpuxai.estimation.refinement.refine", lambda *given: calls.append(1) or refine(*given))
     model = torch.nn.Sequential(
         torch.nn.Conv2d(3, width, 3, padding=1), torch.nn.Flatten(), torch.nn.Linear(256 * width, 1)
     )

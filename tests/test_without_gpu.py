@@ -22,7 +22,7 @@ from gpuxai.engine.batches import Batcher, Job, Runner
 from gpuxai.engine.readout import Readout
 from gpuxai.engine.replica import Replica
 from gpuxai.engine.variants import Tuning, make_variant
-from gpuxai.estimation import surrogate
+from gpuxai.estimation import marginals, refinement
 from gpuxai.estimation.distributions import CoinDistribution, ShapleyDistribution
 from gpuxai.estimation.evaluated import EvaluatedSample
 from gpuxai.estimation.regression import Design, Regression
@@ -151,8 +151,8 @@ def test_the_surrogate_never_waits(image, method, monkeypatch):
         waits.append(count_waits(lambda: refine(*arguments)))
         return refine(*arguments)
 
-    waits, refine = [], surrogate.refine
-    monkeypatch.setattr(surrogate, "refine", watched)
+    waits, refine = [], refinement.refine
+    monkeypatch.setattr(refinement, "refine", watched)
     ImageExplainer(conv_net(), segments="grid", n_segments=16, output="probability").explain(image, method, budget=100)
     assert waits == [Counter()]
 
@@ -163,8 +163,11 @@ def test_the_surrogate_stays_on_a_fake_gpu(distribution, monkeypatch):
     # Autograd starts a thread for each GPU that it meets, which needs a real one.
     monkeypatch.setattr(torch.autograd, "grad", lambda output, trial, slope: (trial.detach() * slope.sum(),))
     monkeypatch.setattr(torch, "enable_grad", torch.no_grad)
-    sample, free = draw(distribution, 12, 100, 0), draw(distribution, 12, 400, 0)
-    monkeypatch.setattr(surrogate, "sample_for", lambda *arguments: free)
+    sample = draw(distribution, 12, 100, 0)
+    on_host = SimpleNamespace(game=SimpleNamespace(n_features=12, n_targets=2), logits=torch.empty(0, 5))
+    vars(on_host).update(n_masks=100, seed=0, spread=None)
+    free = marginals._FreeMasks.of(distribution, on_host, False)
+    monkeypatch.setattr(marginals._FreeMasks, "of", lambda *arguments: free)
     with FakeTensorMode(allow_non_fake_inputs=True), torch.no_grad():
         outputs, logits = (torch.empty(1, 100, n, dtype=torch.float64, device=CUDA) for n in (2, 5))
         geometry = SimpleNamespace(neighbour_pairs=torch.tensor([[0, 1], [1, 2]]))
@@ -172,7 +175,7 @@ def test_the_surrogate_stays_on_a_fake_gpu(distribution, monkeypatch):
         game = Game(features=features, targets=(0, 1), ends=outputs[0, :2], spread=outputs[0, 0])
         batch = [EvaluatedSample(game, sample, outputs[0], logits[0])]
         regression = Regression(Design.of([sample], distribution.constrained, CUDA))
-        fit = surrogate.refine(distribution, batch, regression, regression.fit(outputs), outputs).fit
+        fit = refinement.refine(distribution, batch, regression, regression.fit(outputs), outputs).fit
     assert (fit.values.shape, fit.values.device) == ((1, 2, 12), CUDA)
 
 

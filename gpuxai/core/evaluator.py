@@ -16,13 +16,16 @@ from gpuxai.core.trees import TreeContext
 
 N_ENDS = 2  # a game's ends are its masks with all features kept and with none
 
-# What can be read from a forward pass. Each is float64, with a row for each of M masks:
+# What can be read from a forward pass. Each is float64 but the last, with a row for each of M masks:
 #   "values"    [M, T]  The game's value v(mask) for each of the T targets: the model's output, and no attribution.
 #   "logits"    [M, K]  Where those come from a softmax, the log-probabilities of the distinct targets, then of their
 #                       chief rivals, and last of all other classes as one. K is 0 for any other game.
 #   "decision"  [M, 2]  1 where the model's decision on the whole input stands, and the margin by which it does.
 #                       Only for a method whose `Needs` ask for it.
-OutputName = Literal["values", "logits", "decision"]
+#   "map"       [M, cells, R] float32  Each part of the model's last feature map, projected on R directions. First come
+#                       the head's gradients: of each of the K logits less the first, or if K is 0 of each target's
+#                       output. The rest are random. Only for a game whose features say `has_feature_map`, and M > 0.
+OutputName = Literal["values", "logits", "decision", "map"]
 Outputs = Mapping[OutputName, Tensor]
 
 
@@ -41,6 +44,7 @@ class Game:
     spread: Tensor  # [T]: the outputs' standard deviation over a few masks
     # [backgrounds, T] float64, on the CPU: each background's outputs with none kept. None if there is only one.
     background_outputs: Tensor | None = None
+    end_maps: Tensor | None = None  # [2, cells, R]: the "map" output of the ends, if there is one
     cheap: bool = False  # the model is so fast that more calls lower the error sooner than a surrogate would
     precision_error: float = 0.0  # the error of 16-bit arithmetic, as a share of the outputs' spread
     decision: str = ""  # in words, for a method that needs the "decision" output

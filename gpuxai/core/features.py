@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 MAX_FEATURES = 10_000  # the least-squares fit takes memory in their square, and time in their cube
+LEAST_MAP_BUDGET = 64  # with a feature map, any number of features can be explained from so many masks
 
 
 class Geometry:
@@ -112,6 +113,7 @@ class Features:
     differences: Differences | None = None  # only for a method that can explain each background apart
     # For a method that reads trees, `[C]`: the feature of each column of the model's batch.
     column_features: Tensor | None = None
+    has_feature_map: bool = False  # the model has one that the method can learn from; only the probe can tell
 
     def is_enumerated_by(self, budget: int) -> bool:
         """Whether a budget covers every possible mask."""
@@ -121,6 +123,11 @@ class Features:
 def usual_budget(n_features: int, least: int = 512) -> int:
     """Twenty masks for each feature."""
     return max(least, 20 * n_features)
+
+
+def map_budget(n_features: int) -> int:
+    """With a feature map, so many masks give no more error than `usual_budget` does without one."""
+    return 200 + 5 * n_features
 
 
 def one_fit_budget(n_features: int) -> int:

@@ -51,6 +51,7 @@ class Needs:
     own_decision: bool = False  # use a classifier's `predict`, if that is known not to follow its greatest score
     score_kind: bool = False  # it asks what the scores mean, even where they are explained as they are
     decision: bool = False  # it reads the "decision" output
+    feature_map: Literal["never", "if it pays", "always"] = "never"  # when to look for the "map" output
     margin: float | None = None  # a regressor's decision stands while its output is this near the prediction
 
 

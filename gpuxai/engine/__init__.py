@@ -4,6 +4,7 @@ What is asked, and what is learnt:
     Query      One input's masker, with its targets and budget.
     Probe      What a few masks showed of one input. A `Prober` makes it, and it is frozen.
     Readout    The map from the model's scores to the outputs being explained, such as a softmax.
+    MapReader  Reads the input of the model's last global pooling, which `pooling` finds and `head` checks.
 
 How the model is run. No weight is ever trained here: to *tune* is to choose a dtype and a memory layout for speed.
     Tuning     One such choice.

@@ -2,7 +2,7 @@
 
 import enum
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -13,6 +13,8 @@ from gpuxai.core.batches import TokenIds
 from gpuxai.core.checks import is_out_of_memory
 from gpuxai.core.masker import DeviceMasker, Format, Rows
 from gpuxai.engine.devices import threads
+from gpuxai.engine.map_reader import MapReader
+from gpuxai.engine.pooling import PoolingWatcher
 
 Reader = Callable[[Tensor], Tensor]  # from a batch's scores [B, C] to the columns that are kept of them
 
@@ -51,6 +53,7 @@ class Job:
     readers: Mapping[Any, Reader]  # by the name of the output that each gives
     backgrounds: Tensor | None = None  # [M]: run each mask with only this background
     first_background_only: bool = False  # or run each with only the first
+    map_reader: MapReader | None = None  # gives one more output, named "map"
 
     @property
     def rows_per_mask(self) -> int:
@@ -91,14 +94,20 @@ class Batcher:
         while first_task < len(tasks):
             spans = _next_batch(tasks, first_task, self.size)
             n_rows = sum(span.n_rows for span in spans)
+            n_run = self.size if runner.fixed_shape else n_rows
+            watcher = PoolingWatcher() if any(span.task.job.map_reader for span in spans) else None
             try:
-                scores = self._forward(runner, spans, n_rows)
+                scores = self._forward(runner, spans, n_run, watcher)
             except (RuntimeError, MemoryError) as error:
-                self.halve(self.size if runner.fixed_shape else n_rows, error)
+                self.halve(n_run, error)
                 continue
             start = 0
             for span in spans:
-                span.task.add(scores[start : start + span.n_rows])
+                rows = slice(start, start + span.n_rows)
+                outputs = {name: read(scores[rows]) for name, read in span.task.job.readers.items()}
+                if watcher is not None and span.task.job.map_reader is not None:
+                    outputs["map"] = span.task.job.map_reader(watcher.last, n_run, rows)
+                span.task.add(outputs, span.n_rows)
                 start += span.n_rows
             first_task += sum(span.task.is_done for span in spans)
             if self._on_progress is not None:
@@ -120,17 +129,18 @@ class Batcher:
             jobs.append(Job(masker, masks[index], readers, named, first_background_only=True))
         return [outputs["scores"] for outputs in self.run(runner, jobs)]
 
-    def _forward(self, runner: Runner, spans: Sequence["_Span"], n_rows: int) -> Tensor:
-        padding = self.size - n_rows if runner.fixed_shape else 0
+    def _forward(self, runner: Runner, spans: Sequence["_Span"], n_rows: int, watcher: PoolingWatcher | None) -> Tensor:
+        """The scores of the spans' rows, and of the padding that makes them up to `n_rows`."""
+        padding = n_rows - sum(span.n_rows for span in spans)
         parts = [span.task.render(span.n_rows) for span in spans[:-1]]
         parts.append(spans[-1].task.render(spans[-1].n_rows + padding))
         batch = spans[0].task.job.masker.join(parts)
         del parts  # or they would take as much memory again during the forward pass
-        with threads(self._model_threads):
+        with threads(self._model_threads), watcher or nullcontext():
             if self.batching is not Batching.ANY and isinstance(batch, TokenIds):
                 scores = torch.cat([runner.forward(*piece) for piece in batch.without_padding()])
             else:
-                scores = runner.forward(batch, n_rows + padding)
+                scores = runner.forward(batch, n_rows)
         return scores.to(runner.format.device)
 
     def halve(self, n_rows: int, error: BaseException) -> None:
@@ -219,13 +229,11 @@ class _Task:
     def _next_indices(self, n_rows: int, device: torch.device) -> Tensor:
         return torch.arange(self._n_done, self._n_done + n_rows, device=device).clamp_max(self._n_rows - 1)
 
-    def add(self, scores: Tensor) -> None:
-        """Keep what the job wants of the scores of the next rows."""
-        n_rows = len(scores)
-        for name, read in self.job.readers.items():
-            columns = read(scores)
+    def add(self, outputs: Mapping[Any, Tensor], n_rows: int) -> None:
+        """Keep the named outputs of the next rows."""
+        for name, columns in outputs.items():
             if name not in self._sums:  # one allocation per job: a small tensor per batch would fragment the heap
-                self._sums[name] = columns.new_zeros((len(self._masks), columns.shape[1]))
+                self._sums[name] = columns.new_zeros((len(self._masks), *columns.shape[1:]))
             if columns.shape[1] != self._sums[name].shape[1]:
                 raise ValueError(CHANGING_COLUMNS)
             if self._rows_per_mask == 1:

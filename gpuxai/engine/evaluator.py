@@ -2,18 +2,18 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 
 import torch
 from torch import Tensor, nn
 
 from gpuxai.core.evaluator import Evaluator, GradientContext, OutputName, Outputs
 from gpuxai.core.masker import Rows
-from gpuxai.core.model import ModelAdapter, ScoreKind
+from gpuxai.core.model import ModelAdapter
 from gpuxai.core.trees import TreeContext
 from gpuxai.engine.batches import Batcher, Job, Reader
 from gpuxai.engine.probe import Probe
 from gpuxai.engine.runners import Runners
-from gpuxai.engine.top_logits import TopLogits
 from gpuxai.engine.trees import tree_context
 
 # An output that changes by a share of itself that is under both of these has only been rounded differently.
@@ -56,9 +56,11 @@ class ModelEvaluator(Evaluator):
         self._check_open()
         jobs = {}
         for index, game_masks in masks.items():
-            readers = {name: self._reader(index, name) for name in outputs}
+            probe = self._probes[index]
+            readers = {name: self._reader(index, name) for name in outputs if name != "map"}
+            map_reader = probe.map_reader if "map" in outputs else None
             named_backgrounds = (backgrounds or {}).get(index)
-            jobs[index] = Job(self._probes[index].masker, game_masks, readers, named_backgrounds)
+            jobs[index] = Job(probe.masker, game_masks, readers, named_backgrounds, map_reader=map_reader)
 
         results = self._run(jobs)
         for index in _not_finite(results):
@@ -74,7 +76,7 @@ class ModelEvaluator(Evaluator):
             return probe.readout
         if name == "logits":
             if index not in self._logit_readers:
-                self._logit_readers[index] = _logit_reader(probe)
+                self._logit_readers[index] = probe.logit_reader()
             return self._logit_readers[index]
         if probe.decision is None:
             raise ValueError("A method that reads the decision must say so in its requirements().")
@@ -105,15 +107,17 @@ class ModelEvaluator(Evaluator):
         """16 bits may overflow on a mask that the probe did not meet, so run such masks again on the model as given."""
         probe = self._probes[index]
         if probe.tuning is not None:
-            is_broken = ~torch.cat(list(result.values()), 1).isfinite().all(1).cpu()
+            is_finite = [columns.isfinite().flatten(1).all(1) for columns in result.values()]
+            is_broken = ~torch.stack(is_finite).all(0).cpu()
             backgrounds = None if job.backgrounds is None else job.backgrounds[is_broken]
-            retry = Job(job.masker, job.masks[is_broken], job.readers, backgrounds)
+            retry = replace(job, masks=job.masks[is_broken], backgrounds=backgrounds)
             (mended,) = self._batcher.run(self._runners.as_given.runner(), [retry])
             self._n_evals[index] += retry.n_rows
             for name, columns in result.items():
                 columns[is_broken] = mended[name]
-        for columns in result.values():
-            probe.readout.check_finite(columns)
+        for name, columns in result.items():
+            if name != "map":  # the estimator does without a map that it cannot learn
+                probe.readout.check_finite(columns)
 
     def end_logits(self, index: int) -> Tensor:
         return self._reader(index, "logits")(self._probes[index].scores[:2])
@@ -168,19 +172,6 @@ class ModelEvaluator(Evaluator):
 
     def trees(self) -> TreeContext:
         return tree_context(self._model, self._probes, self._batcher, self._runners.as_given)
-
-
-def _logit_reader(probe: Probe) -> Reader:
-    """The reader of the "logits" output, which has no columns unless the game's outputs are one softmax's."""
-    readout = probe.readout
-    if readout.kind is ScoreKind.LOGITS:
-        is_softmax = readout.output in ("probability", "softmax") and probe.scores.shape[1] > 1
-    else:
-        is_softmax = readout.kind is ScoreKind.PROBABILITIES and readout.output not in ("sigmoid", "log_odds")
-    # A mean of softmaxes over several backgrounds is not the softmax of anything.
-    if not is_softmax or probe.game.features.backgrounds.count > 1:
-        return lambda scores: scores[:, :0].double()
-    return TopLogits.choose(probe.scores.cpu(), probe.game.targets, readout.kind.is_probability, probe.scores.device)
 
 
 def _not_finite(results: Mapping[int, Outputs]) -> list[int]:

@@ -14,9 +14,13 @@ from torch import Tensor
 from gpuxai.core.evaluator import N_ENDS, Game
 from gpuxai.core.explanation import Predicted
 from gpuxai.core.masker import DeviceMasker
+from gpuxai.core.model import ScoreKind
 from gpuxai.core.targets import Target
+from gpuxai.engine.batches import Reader
 from gpuxai.engine.decision import Decision
+from gpuxai.engine.map_reader import MapReader
 from gpuxai.engine.readout import Mirror, Readout
+from gpuxai.engine.top_logits import TopLogits
 from gpuxai.engine.variants import Tuning
 
 MINIMAL_BUDGET = N_ENDS  # for a caller that brings its own masks; its probe has only the ends
@@ -59,6 +63,7 @@ class Probe:
     target_names: tuple[str, ...]
     predicted: Predicted
     mirror: Mirror | None
+    map_reader: MapReader | None = None  # if the method can use the model's feature map, and it has one
     class_labels: tuple[float, ...] | None = None  # as in `Record`
 
     is_too_light_to_tune: bool  # the model does so little that a faster variant would gain nothing
@@ -72,6 +77,18 @@ class Probe:
         if self.tuning is not None and self.tuning.half is not None:
             half = self.tuning.half
         return "full" if half is None else str(half).removeprefix("torch.")
+
+    def logit_reader(self) -> Reader:
+        """The reader of the "logits" output, which has no columns unless the game's outputs are one softmax's."""
+        readout = self.readout
+        if readout.kind is ScoreKind.LOGITS:
+            is_softmax = readout.output in ("probability", "softmax") and self.scores.shape[1] > 1
+        else:
+            is_softmax = readout.kind is ScoreKind.PROBABILITIES and readout.output not in ("sigmoid", "log_odds")
+        # A mean of softmaxes over several backgrounds is not the softmax of anything.
+        if not is_softmax or self.game.features.backgrounds.count > 1:
+            return lambda scores: scores[:, :0].double()
+        return TopLogits.choose(self.scores.cpu(), self.game.targets, readout.kind.is_probability, self.scores.device)
 
 
 @functools.lru_cache(maxsize=256)

@@ -18,6 +18,7 @@ from gpuxai.engine import score_kind
 from gpuxai.engine.batches import Batcher, Job
 from gpuxai.engine.decision import find_decision
 from gpuxai.engine.fill_choice import better_fill
+from gpuxai.engine.head import with_feature_map
 from gpuxai.engine.options import EngineOptions
 from gpuxai.engine.own_rounding import with_own_rounding
 from gpuxai.engine.probe import MINIMAL_BUDGET, Probe, Query, probe_masks, without_empty_mask
@@ -71,6 +72,10 @@ class Prober:
         probes = [self._read_best_fill(input, names, needs, observed) for input in inputs]
         if observed.half is not None:
             probes = with_own_rounding(probes, observed.half, self.as_given.runner(), self._batcher, needs)
+        seeks_map = needs.feature_map == "always" or (needs.feature_map == "if it pays" and observed.repays_map)
+        if seeks_map and observed.n_poolings:
+            runner = self.as_given.runner()
+            probes = [with_feature_map(probe, observed.n_poolings, runner, self._batcher) for probe in probes]
         return self._with_mean_bases(probes), observed
 
     def accepted_forms(self, maskers: Sequence[DeviceMasker]) -> tuple[list[DeviceMasker], int]:

@@ -3,7 +3,8 @@
 import math
 from collections.abc import Sequence
 from contextlib import nullcontext
-from typing import NamedTuple
+from dataclasses import replace
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -16,6 +17,7 @@ from gpuxai.engine.folding import FoldFinder, Folds
 from gpuxai.engine.independence import Trial
 from gpuxai.engine.options import HALF_DTYPES, EngineOptions
 from gpuxai.engine.own_rounding import in_float32
+from gpuxai.engine.pooling import PoolingWatcher
 from gpuxai.engine.replica import can_replicate
 from gpuxai.engine.training_mode import CALL_EVAL, ScriptedNorms
 from gpuxai.engine.variants import Variant
@@ -31,6 +33,8 @@ class Observed(NamedTuple):
     is_too_light_to_tune: bool = False
     is_non_torch: bool = False  # it runs in another library, such as NumPy
     half: torch.dtype | None = None  # the 16-bit type that it computes in as given, if any
+    n_poolings: int = 0  # the global average poolings in a forward pass
+    repays_map: bool = False  # it does enough work for the fit to its feature map to save time
 
 
 class Answers(NamedTuple):
@@ -135,9 +139,15 @@ def _run_watched(as_given: Variant, calls: _Calls, options: EngineOptions) -> tu
     masker = calls.trials[0].masker
     device = as_given.format.device
     finder = _fold_finder(as_given)
+    runner, poolings = as_given.runner(), PoolingWatcher()
+
+    def forward(batch: Any, n_rows: int) -> Tensor:
+        with poolings:
+            return runner.forward(batch, n_rows)
+
     try:
         with finder or nullcontext(), cost.counting() as work:
-            scores = calls.together(as_given.runner())
+            scores = calls.together(replace(runner, forward=forward))
     except UnreadableScoresError:  # the model ran, and this error says what to do
         raise
     except (RuntimeError, TypeError) as error:
@@ -157,6 +167,8 @@ def _run_watched(as_given: Variant, calls: _Calls, options: EngineOptions) -> tu
         is_too_light_to_tune=is_rendering_bound or work.multiply_adds < masker.least_work_to_tune * n_rows,
         is_non_torch=on_cpu and shows_no_torch and masker.features.cheap,
         half=next((dtype for dtype in dtypes if dtype in HALF_DTYPES.values()), None),
+        n_poolings=0 if masker.pads_rows else poolings.count,  # a text's tokens move as its words are hidden
+        repays_map=work.multiply_adds >= cost.MAP_WORK * n_rows,
     )
 
 

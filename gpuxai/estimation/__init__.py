@@ -3,14 +3,20 @@
 All three are weighted linear fits of a game's outputs on its masks, and differ only in the weights. To read the
 package, start at `rounds.estimate`, which uses the rest in this order:
 
+    growing                    each game's masks and outputs, as they grow
     distributions, sampling    the weight of each mask, and how a sample is drawn
+    size_sampling              more masks of the sizes at which the output varies
     background_groups          for tables: masks of its own for each background row
     grouping                   those rows' groups; of a large background, `background_sample` draws some
     balancing                  weights that leave those rows no common bias
-    estimators                 the choice between the next two, and the `Attribution` made of the result
+    estimators                 the choice between `regression` and `refinement`, and the `Attribution` of the result
     regression                 plain weighted least squares, with held-out residuals
     uncertainty                its variance, and the error bars made of that
-    surrogate                  a lower error for the same calls, by `links`, `gaussian_process` and `covariance`
+    refinement                 a lower error for the same calls, from these:
+      surrogate                  a model of the game: `links`, and one `gaussian_process` or also a `map_process`
+      covariance, learning       those processes' covariance, and its hyperparameters
+      marginals                  the surrogate's values
+      moments                    the values of its residuals
 
 `selection`, `penalties` and `nonlinear` fit sparser or richer models afterwards, with no more calls.
 
@@ -22,7 +28,7 @@ Shapes use these letters throughout the package:
     B  masks in a block, or any other masks    R  background rows that are used
     D  features                                J  groups of those rows
     E  edges                                   V  control variates
-    T  targets
+    T  targets                                 C  cells of a feature map, each with R channels
 
 Four words have one meaning each:
 

@@ -99,7 +99,7 @@ def sample_for(distribution: AnyDistribution, features: Features, budget: int, s
     if isinstance(distribution, CustomKernelDistribution):
         sample = draw(CoinDistribution(distribution.kernel_width), features.count, budget, seed)
         return replace(sample, weights=sample.weights * distribution.kernel(features, sample.masks))
-    return draw(distribution, features.count, budget, seed)
+    return draw(distribution, features.count, budget, seed, nested=features.has_feature_map)
 
 
 def _apply_kernel(log_chances: Floats, kernel_width: float) -> Floats:

@@ -7,14 +7,15 @@ from torch import Tensor
 
 from gpuxai.core.checks import is_out_of_memory
 from gpuxai.core.evaluator import Game
-from gpuxai.core.features import Bins, Features
-from gpuxai.estimation import surrogate
+from gpuxai.core.features import Bins, Features, least_budget
+from gpuxai.estimation import refinement
 from gpuxai.estimation.distributions import AnyDistribution, BinDistribution
 from gpuxai.estimation.evaluated import EvaluatedSample, FittedAttribution
 from gpuxai.estimation.regression import Design, Fit, Regression, pad
 from gpuxai.estimation.uncertainty import Uncertainty
 
-ESTIMATORS = ("auto", "regression", "surrogate")
+ESTIMATORS = ("auto", "regression", "surrogate", "feature_map")
+_MOST_SURROGATE_MASKS = 1 << 18  # past this, the free masks would add as much noise as the surrogate removes
 
 # From one input's features, values [T, D] and variance [T, D] to the values and variance of a fit on fewer features.
 Select = Callable[[Features, Tensor, Tensor], tuple[Tensor, Tensor]]
@@ -23,18 +24,19 @@ Select = Callable[[Features, Tensor, Tensor], tuple[Tensor, Tensor]]
 def wants_surrogate(estimator: str, game: Game, n_masks: int) -> bool:
     """Whether a sample of `n_masks` is to be refined by the surrogate.
 
-    "auto" chooses it for features that have neighbours, as regions and words do, unless the model is so fast that
-    the surrogate's arithmetic would take longer than the calls that it saves.
+    "auto" chooses it for features that have neighbours, as regions and words do, and wherever the model has a
+    feature map; unless the model is so fast that the surrogate's arithmetic would take longer than the calls that it
+    saves.
     """
-    if estimator == "surrogate" and isinstance(game.features.neighbourhood, Bins):
+    if estimator in ("surrogate", "feature_map") and isinstance(game.features.neighbourhood, Bins):
         raise ValueError("LIME on a table draws new values for each mask, which no surrogate can copy. Use 'auto'.")
     if game.features.is_enumerated_by(n_masks):  # plain regression is then exact
         return False
     if estimator != "auto":
-        return estimator == "surrogate"
-    if game.cheap or n_masks >= surrogate.MOST_FREE_MASKS:
+        return estimator != "regression"
+    if game.cheap or n_masks >= _MOST_SURROGATE_MASKS:
         return False
-    return game.features.geometry.neighbour_pairs is not None
+    return game.features.has_feature_map or game.features.geometry.neighbour_pairs is not None
 
 
 def attribute_samples(
@@ -46,11 +48,14 @@ def attribute_samples(
     """Attribute each sample's game. Those that get the same estimator are solved together."""
     plain: list[int] = []
     refined: list[int] = []
+    with_map: list[int] = []
     for index, evaluated in enumerate(evaluated_samples):
-        if wants_surrogate(estimator, evaluated.game, evaluated.n_masks):
+        if not wants_surrogate(estimator, evaluated.game, evaluated.n_masks):
+            plain.append(index)
+        elif evaluated.maps is None:
             refined.append(index)
         else:
-            plain.append(index)
+            with_map.append(index)
 
     attributions: dict[int, FittedAttribution] = {}
 
@@ -60,9 +65,11 @@ def attribute_samples(
 
     if plain:
         solve(plain, use_surrogate=False)
+    for index in with_map:  # the cells of one map are a batch already
+        solve([index], use_surrogate=True)
     if refined:
         most_masks = max(evaluated_samples[index].n_masks for index in refined)
-        step = surrogate.inputs_at_once(most_masks, evaluated_samples[0].outputs.device)
+        step = refinement.inputs_at_once(most_masks, evaluated_samples[0].outputs.device)
         for start in range(0, len(refined), step):
             solve(refined[start : start + step], use_surrogate=True)
     return [attributions[index] for index in range(len(evaluated_samples))]
@@ -79,7 +86,7 @@ def _attribute_batch(
     refined = None
     if use_surrogate and not isinstance(distribution, BinDistribution):
         try:
-            refined = surrogate.refine(distribution, batch, regression, fit, outputs)
+            refined = refinement.refine(distribution, batch, regression, fit, outputs)
             fit = refined.fit
         except Exception as error:
             # The model calls are made, and must not be lost for lack of memory. The plain fit then stands.
@@ -106,9 +113,10 @@ def _attribute_batch(
         # A feature that was not selected has a value of exactly zero, and no error.
         variance = uncertainty.squared_stderr() + game.precision_variance(values) * (values != 0)
 
-        fallback = None
+        can_fit_line = evaluated.maps is None or evaluated.n_masks >= least_budget(game.n_features)
+        estimator, fallback = "regression", None
         if refined is not None:
-            fallback = refined.fallback(index, constant)
+            estimator, fallback = refined.outcome(index, constant)
         elif use_surrogate:
             fallback = "memory ran out"
         attributions.append(
@@ -116,9 +124,9 @@ def _attribute_batch(
                 values=values.clone(),
                 stderr=variance.sqrt(),
                 base=all_bases[index, targets].clone(),
-                fidelity=all_fidelity[index, targets].clone(),
+                fidelity=all_fidelity[index, targets].clone() if can_fit_line else None,
                 constant=constant,
-                estimator="surrogate" if use_surrogate and fallback is None else "regression",
+                estimator=estimator,
                 stop="enumerated" if evaluated.sample.complete else "budget",
                 fallback=fallback,
                 uncertainty=uncertainty,

@@ -6,7 +6,7 @@ from torch import Tensor
 
 from gpuxai.core.attribution import Attribution
 from gpuxai.core.evaluator import Game
-from gpuxai.estimation.sampling import Sample
+from gpuxai.estimation.sampling import Floats, Sample
 from gpuxai.estimation.uncertainty import Uncertainty
 
 
@@ -18,6 +18,9 @@ class EvaluatedSample:
     sample: Sample
     outputs: Tensor  # [M, T] float64
     logits: Tensor  # [M, K] float64: the evaluator's "logits" output. K is 0 if there are none, or none were read.
+    maps: Tensor | None = None  # [N, cells, R]: its "map" output on the first masks, if that was read
+    spread: Floats | None = None  # [D + 1]: of the output at each size, if the masks were drawn by that
+    seed: int = 0
 
     @property
     def n_masks(self) -> int:

@@ -21,6 +21,7 @@ from torch import Tensor
 from gpuxai.core.evaluator import distinct_targets
 from gpuxai.estimation.evaluated import EvaluatedSample
 from gpuxai.estimation.regression import pad, valid_flags
+from gpuxai.estimation.uncertainty import TINY
 
 _LEAST_PROBABILITY = 1e-7  # outputs are clipped to this far from 0 and 1, so that their log-odds are finite
 _LEAST_COMPLEMENT = 1e-15  # the same for 1 - p, where p comes from a softmax
@@ -58,6 +59,7 @@ class Link:
         self._logits = pad([evaluated.logits[:n_rows] for evaluated in batch])  # [G, N, K]
         self._has_logits = self._logits.shape[2] > 0  # some game in the batch does
 
+        self.n_gradients = self._logits.shape[2] or outputs.shape[2]  # in the "map" output of one game
         self._valid_rows = valid_rows[:, :, None]  # [G, N, 1]
         n_targets = [evaluated.game.n_targets for evaluated in batch]
         n_logits = [evaluated.logits.shape[1] for evaluated in batch]
@@ -90,28 +92,47 @@ class Link:
         """What the process is to predict, `[G, N, P]`: the T outputs, their T log-odds, and the K class logits."""
         return torch.cat([self._outputs, self._log_odds, self._logits], 2)
 
-    def fit_targets(self) -> tuple[Tensor, Tensor]:
-        """The columns `[G, N, F]` that the covariance's hyperparameters are fitted to, and their importance `[G, F]`.
+    def evidence(self, maps: Tensor) -> Tensor:
+        """From one game's map `[C, N, R]` to each cell's evidence for each target, `[C, N, T]`.
 
-        These fit targets are not what the process predicts. They are the T targets' log-odds and, for a softmax, each
+        For a softmax that is the cell's part of the target's logit, less that of the mean rival. How the rivals differ
+        among themselves matters much less, and is left to the process that learns what the map does not explain.
+        """
+        gradients = maps[:, :, : self.n_gradients]
+        if not self._has_logits:
+            return gradients
+        rival_shares = self._rival_shares(self._valid_logits.scatter(2, self._target_columns, False))
+        mean_rival = gradients @ (rival_shares / rival_shares.sum().clamp_min(TINY)).mT
+        return gradients.take_along_dim(self._target_columns, 2) - mean_rival
+
+    def evidence_to_columns(self, evidence: Tensor) -> Tensor:
+        """How far one game's `columns()` move with each target's centred evidence `[1, N, T]`, as `[T, P]`."""
+        squares = evidence.square().sum(1).clamp_min(TINY)
+        to_outputs = torch.diag_embed((evidence * self._outputs).sum(1) / squares)[0]
+        to_log_odds = torch.diag_embed((evidence * self._log_odds).sum(1) / squares)[0]
+        is_own_logit = torch.arange(self._logits.shape[2], device=evidence.device) == self._target_columns[0].T
+        to_logits = is_own_logit / is_own_logit.sum(0).clamp_min(1)  # a repeated target has only one
+        return torch.cat([to_outputs, to_log_odds, to_logits], 1)
+
+    def fit_targets(self, columns: Tensor) -> tuple[Tensor, Tensor]:
+        """From the `columns` that a process is to predict to its fit targets `[G, N, F]` and their importance `[G, F]`.
+
+        The covariance's hyperparameters are fitted to these. They are the T targets' log-odds and, for a softmax, each
         class's margin over the first target, so F is T + K. Every class responds to the same regions, so those margins
         are free evidence of which features matter.
         """
+        _, _, logits = self._split(columns)
         target_importance = self._valid_targets.double() / self._valid_targets.sum(2, keepdim=True)  # [G, 1, T]
         if not self._has_logits:
-            return self._log_odds, target_importance[:, 0]
+            return self.log_odds(columns), target_importance[:, 0]
 
         first_target = self._target_columns[:, :, :1]
-        margins = self._logits - self._logits.take_along_dim(first_target, 2)  # [G, N, K]
-        # Every class but the first target is a rival. Its importance is its share of all the rivals' probability,
-        # averaged over the rows, with more weight on the sensitive ones.
-        is_rival = self._valid_logits.scatter(2, first_target, False)  # [G, 1, K]
-        rival_shares = self._logits.masked_fill(~is_rival, _MINUS_INFINITY).softmax(2)
-        rival_importance = self._mean_over_rows(rival_shares * self._sensitivity) * is_rival
+        margins = logits - logits.take_along_dim(first_target, 2)  # [G, N, K]
+        rival_importance = self._rival_shares(self._valid_logits.scatter(2, first_target, False))
 
-        columns = torch.cat([self._target_log_odds(self._log_odds, self._logits), margins], 2)
+        fit_targets = torch.cat([self.log_odds(columns), margins], 2)
         importance = torch.cat([(1 - _RIVALS_SHARE) * target_importance, _RIVALS_SHARE * rival_importance], 2)
-        return columns, importance[:, 0]
+        return fit_targets, importance[:, 0]
 
     def output_terms(self, predicted: Tensor) -> Tensor:
         """From predictions of `columns()`, `[G, B, P]`, to four terms for each output, `[G, B, T, 4]`.
@@ -120,9 +141,8 @@ class Link:
         amounts that fit best. They move it towards the prediction that used no link; and, to first order, they shift
         and stretch its log-odds. All three are zero for an output that is no probability.
         """
-        n_targets = self._outputs.shape[2]
-        unlinked, log_odds, logits = predicted.split([n_targets, n_targets, self._logits.shape[2]], 2)
-        log_odds = self._target_log_odds(log_odds, logits)
+        unlinked, _, _ = self._split(predicted)
+        log_odds = self.log_odds(predicted)
         probability = log_odds.sigmoid()
 
         linked = torch.where(self._is_probability, probability, unlinked)
@@ -131,8 +151,19 @@ class Link:
         stretch = shift * log_odds
         return torch.stack([linked, towards_unlinked, shift, stretch], 3)
 
-    def _target_log_odds(self, log_odds: Tensor, logits: Tensor) -> Tensor:
-        """`[G, B, T]`: from the softmax of `logits` `[G, B, K]` for a game that has them, or else `log_odds`."""
+    def _split(self, columns: Tensor) -> tuple[Tensor, ...]:
+        """The outputs, log-odds and logits of `[G, B, P]`."""
+        n_targets = self._outputs.shape[2]
+        return columns.tensor_split([n_targets, 2 * n_targets], 2)
+
+    def _rival_shares(self, is_rival: Tensor) -> Tensor:
+        """Each rival's share of all the rivals' probability, `[G, 1, K]`, with more weight on the sensitive rows."""
+        shares = self._logits.masked_fill(~is_rival, _MINUS_INFINITY).softmax(2)
+        return self._mean_over_rows(shares * self._sensitivity) * is_rival
+
+    def log_odds(self, columns: Tensor) -> Tensor:
+        """The targets' own, `[G, B, T]`: from the softmax of the logits in `columns`, for a game that has them."""
+        _, log_odds, logits = self._split(columns)
         if not self._has_logits:
             return log_odds
         log_probabilities = logits.masked_fill(~self._valid_logits, _MINUS_INFINITY).log_softmax(2)

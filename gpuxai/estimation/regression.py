@@ -63,11 +63,12 @@ class Design:
 
     masks: Tensor  # [G, M, D] bool
     weights: Tensor  # [G, M]
-    unsampled: Tensor  # [G, M / 2]: of all the pairs with this pair's sizes, the share that was not drawn
+    unsampled: Tensor  # [G, M]: of all the masks of this one's size, the share that was not drawn
     valid_rows: Tensor  # [G, M] bool: not padding
     valid_features: Tensor  # [G, D] bool: not padding
     constrained: bool  # the fit must pass through the outputs of the first pair
-    complementary: bool  # the masks of a pair are each other's complements, and not independent
+    complementary: Tensor  # [G, 1, 1] bool: the masks of a pair are each other's complements, and not independent
+    has_opposite_pairs: bool  # the two masks of every pair have opposite influences on the fit
 
     @staticmethod
     def of(samples: Sequence[Sample], constrained: bool, device: torch.device) -> "Design":
@@ -78,8 +79,23 @@ class Design:
             valid_rows=valid_flags([sample.masks.shape[0] for sample in samples], device),
             valid_features=valid_flags([sample.masks.shape[1] for sample in samples], device),
             constrained=constrained,
-            complementary=samples[0].keys is None,
+            complementary=torch.tensor([[[sample.complementary]] for sample in samples]).to(device),
+            has_opposite_pairs=constrained and all(sample.complementary for sample in samples),
         )
+
+    def mask_blocks(self) -> Iterator[tuple[slice, Tensor]]:
+        """Blocks of whole pairs: their rows, and a fresh float64 copy of their masks, `[G, B, D]`."""
+        masks = self.masks
+        n_inputs, n_masks, n_features = masks.shape
+        pairs_that_fit = _BLOCK_ELEMENTS[masks.device.type] // (2 * n_inputs * n_features)
+        step = 2 * max(_LEAST_PAIRS_PER_BLOCK, pairs_that_fit)
+        for start in range(0, n_masks, step):
+            rows = slice(start, start + step)
+            yield rows, masks[:, rows].view(torch.uint8).double()
+
+    def unsampled_by_pair(self, rows: slice) -> Tensor:
+        """The mean `unsampled` of each pair in a block, `[G, B / 2, 1]`."""
+        return torch.unflatten(self.unsampled[:, rows], 1, (-1, 2)).mean(2, keepdim=True)
 
 
 @dataclass(frozen=True)
@@ -110,10 +126,12 @@ class Regression:
 
         # What is subtracted from the masks to make the design matrix.
         if design.constrained:
-            n_kept = torch.cat([masks.sum(2, keepdim=True) for _, masks in self._mask_blocks()], 1)
+            n_kept = torch.cat([masks.sum(2, keepdim=True) for _, masks in design.mask_blocks()], 1)
             self._share_kept = n_kept / self._n_features  # [G, M, 1]: k/D
         else:
-            self._mean_mask = sum(self._weights[:, rows].mT @ masks for rows, masks in self._mask_blocks())  # [G, 1, D]
+            self._mean_mask = sum(
+                self._weights[:, rows].mT @ masks for rows, masks in design.mask_blocks()
+            )  # [G, 1, D]
 
         gram, jitter = self._gram()
         self._inverse_gram = _invert_gram(gram)  # [G, D, D]
@@ -137,7 +155,7 @@ class Regression:
         root_mean_square = (self._weights.mT @ responses.square()).sqrt()  # [G, 1, T]
         is_sampled = (self.design.unsampled > 0).any(1)[:, None, None]  # [G, 1, 1]: some masks were not drawn
 
-        sandwich = Sandwich(slopes, responses, root_mean_square, self.design.constrained)
+        sandwich = Sandwich(slopes, responses, root_mean_square, self.design.has_opposite_pairs)
         residuals = torch.empty_like(responses)
         determinants = torch.empty_like(self._weights)
         for rows, x in self._design_blocks():
@@ -162,8 +180,7 @@ class Regression:
             # That scaling takes an indispensable pair's residuals to about zero. For the variance they are put back
             # with opposite signs, since it is mainly a pair's difference that moves the slopes.
             pair_difference = torch.where(indispensable[:, ::2], 2 * root_mean_square, pair_difference)
-            unsampled = self.design.unsampled[:, rows.start // 2 : rows.stop // 2, None]
-            sandwich.add(influence, (pair_difference, pair_sum), unsampled)
+            sandwich.add(influence, (pair_difference, pair_sum), self.design.unsampled_by_pair(rows))
 
         is_drawn = self.design.valid_rows[:, 2::2, None]  # [G, M / 2 - 1, 1]: the pairs beside the ends
         ends_are_indispensable = determinants[:, :2] < _INDISPENSABLE_DETERMINANT
@@ -188,19 +205,9 @@ class Regression:
         r_squared: Tensor = 1 - unexplained / total.clamp_min(TINY)
         return r_squared[:, 0]
 
-    def _mask_blocks(self) -> Iterator[tuple[slice, Tensor]]:
-        """Blocks of whole pairs: their rows, and a fresh float64 copy of their masks, `[G, B, D]`."""
-        masks = self.design.masks
-        n_inputs, n_masks, n_features = masks.shape
-        pairs_that_fit = _BLOCK_ELEMENTS[masks.device.type] // (2 * n_inputs * n_features)
-        step = 2 * max(_LEAST_PAIRS_PER_BLOCK, pairs_that_fit)
-        for start in range(0, n_masks, step):
-            rows = slice(start, start + step)
-            yield rows, masks[:, rows].view(torch.uint8).double()
-
     def _design_blocks(self) -> Iterator[tuple[slice, Tensor]]:
         """The same blocks of the design matrix x, `[G, B, D]`. Padded features stay zero."""
-        for rows, masks in self._mask_blocks():
+        for rows, masks in self.design.mask_blocks():
             if self.design.constrained:
                 yield rows, masks.addcmul_(self._share_kept[:, rows], self._valid_features, value=-1)
             else:
@@ -261,7 +268,7 @@ class Regression:
         Complements fix the slopes in one direction together. Independent masks have one each, and so two such factors.
         """
         determinant = determinant.clamp_min(0)
-        return determinant if self.design.complementary else determinant.sqrt()
+        return torch.where(self.design.complementary, determinant, determinant.sqrt())
 
     def _undetermined_variance(self, outputs: Tensor) -> Tensor:
         """`[G, T, D]`. A slope that the masks leave open, as for a feature never hidden, may span all the outputs."""

@@ -5,22 +5,22 @@ the error bars are narrow enough. A larger sample extends a smaller one, so no m
 """
 
 import math
-from collections.abc import Mapping
 from dataclasses import replace
 from typing import NamedTuple
 
-import torch
 from torch import Tensor
 
 from gpuxai.core.attribution import Attribution
-from gpuxai.core.evaluator import Evaluator, OutputName
+from gpuxai.core.evaluator import Evaluator
 from gpuxai.core.explanation import relative_error
+from gpuxai.core.features import LEAST_MAP_BUDGET, Features
 from gpuxai.core.method import SamplingOptions
 from gpuxai.estimation.background_groups import BackgroundGroups, group_backgrounds
-from gpuxai.estimation.distributions import AnyDistribution, sample_for
+from gpuxai.estimation.distributions import AnyDistribution
 from gpuxai.estimation.estimators import Select, attribute_samples, wants_surrogate
 from gpuxai.estimation.evaluated import EvaluatedSample
-from gpuxai.estimation.sampling import Sample, safe_budget
+from gpuxai.estimation.growing import GrowingSamples
+from gpuxai.estimation.sampling import safe_budget
 
 _LEAST_FIRST_ROUND = 200  # with fewer masks, an error bar is too uncertain to stop on
 # Each round multiplies the masks by a factor between these.
@@ -51,7 +51,7 @@ def estimate(
         select: cuts each fit down to a few features.
     """
     # The surrogate and a selection of features both need a game whole, as the mean over its backgrounds.
-    if estimator != "surrogate" and select is None:
+    if estimator in ("auto", "regression") and select is None:
         evaluator = group_backgrounds(evaluator, options, distribution)
     estimates = estimate_with_samples(distribution, estimator, evaluator, options, select)
     return [attribution for attribution, _ in estimates]
@@ -73,19 +73,13 @@ def estimate_with_samples(
     games = evaluator.games
     n_masks = {}  # by unfinished game: the size of its sample in the coming round
     for index, (game, budget) in enumerate(zip(games, options.budgets, strict=True)):
-        n_masks[index] = _first_round(game.n_features, budget, options.tolerance)
-    with_logits = any(wants_surrogate(estimator, games[index], count) for index, count in n_masks.items())
-    known = _KnownOutputs(evaluator, with_logits)
+        n_masks[index] = _first_round(game.features, budget, options.tolerance)
+    refined = {index for index, count in n_masks.items() if wants_surrogate(estimator, games[index], count)}
+    samples = GrowingSamples(distribution, evaluator, options.seed, refined)
 
     estimates: dict[int, Estimate] = {}
     while n_masks:
-        samples = {}
-        for index, count in n_masks.items():
-            if isinstance(evaluator, BackgroundGroups):
-                samples[index] = evaluator.sample(index, distribution, count, options.seed)
-            else:
-                samples[index] = sample_for(distribution, games[index].features, count, options.seed)
-        evaluated_samples = known.extend_to(samples)
+        evaluated_samples = samples.grow_to(n_masks)
         attributions = attribute_samples(distribution, estimator, evaluated_samples, select)
 
         next_n_masks = {}
@@ -106,55 +100,18 @@ def estimate_with_samples(
     return [estimates[index] for index in range(len(games))]
 
 
-class _KnownOutputs:
-    """Each game's outputs on the masks evaluated so far. They start with its two ends, which cost no call."""
-
-    def __init__(self, evaluator: Evaluator, with_logits: bool) -> None:
-        self._evaluator = evaluator
-        self._names: tuple[OutputName, ...] = ("values",)
-        self._outputs = [game.ends for game in evaluator.games]
-        self._logits: dict[int, Tensor] = {}
-        if with_logits:
-            self._names = ("values", "logits")
-            self._logits = {index: evaluator.end_logits(index) for index in range(len(evaluator.games))}
-
-    def extend_to(self, samples: Mapping[int, Sample]) -> list[EvaluatedSample]:
-        """Evaluate the masks that each game's sample has beyond those already known.
-
-        Each sample must begin with the game's last one, which `_first_round` ensures.
-        """
-        new_masks = {}
-        new_keys = {}
-        for index, sample in samples.items():
-            n_known = len(self._outputs[index])
-            new_masks[index] = sample.masks[n_known:]
-            if sample.keys is not None:
-                new_keys[index] = sample.keys[n_known:]
-
-        # Only LIME on a table has keys. It has no background rows to name, so its evaluator reads `backgrounds` as
-        # the seed of each mask's random feature values.
-        for index, new in self._evaluator.evaluate(new_masks, outputs=self._names, backgrounds=new_keys).items():
-            self._outputs[index] = torch.cat([self._outputs[index], new["values"]])
-            if index in self._logits:
-                self._logits[index] = torch.cat([self._logits[index], new["logits"]])
-
-        evaluated_samples = []
-        for index, sample in samples.items():
-            outputs = self._outputs[index]
-            logits = self._logits.get(index, outputs[:, :0])
-            evaluated_samples.append(EvaluatedSample(self._evaluator.games[index], sample, outputs, logits))
-        return evaluated_samples
-
-
-def _first_round(n_features: int, budget: int, tolerance: float | None) -> int:
+def _first_round(features: Features, budget: int, tolerance: float | None) -> int:
     """The masks of the first round.
 
-    A sample of fewer than `safe_budget` masks may have been drawn again, so a larger one need not begin with it. A
-    first round is therefore that small only if it spends the whole budget, and so is also the last.
+    A sample of fewer than `safe_budget` masks may have been drawn again, so that plain regression can fix every slope,
+    and a larger one need not begin with it. A first round is therefore that small only if it is also the last, or if
+    a feature map makes plain regression unnecessary.
     """
     if tolerance is None:
         return budget
-    return min(budget, max(_LEAST_FIRST_ROUND, safe_budget(n_features)))
+    if features.has_feature_map:
+        return min(budget, LEAST_MAP_BUDGET)
+    return min(budget, max(_LEAST_FIRST_ROUND, safe_budget(features.count)))
 
 
 def _next_round(n_masks: int, excess: float) -> int:

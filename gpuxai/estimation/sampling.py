@@ -31,7 +31,7 @@ _BLOCK_ELEMENTS = 1 << 21  # of random numbers at a time
 _MOST_ATTEMPTS = 21  # at a small sample that determines every slope
 _SPARE_MASKS = 8  # drawn beyond those wanted, since some may be repeats
 _ENDLESS_BITS = 60  # a stratum of 2^60 pairs is never used up, so none need be counted further
-_LEAST_RATE = 1e-200  # a size whose weight underflows must still be reached when every mask is wanted
+LEAST_RATE = 1e-200  # a size whose weight underflows must still be reached when every mask is wanted
 # `draw_independent` draws the rare side of a feature, kept or hidden, with at least this chance.
 _RARE_CHANCE = 0.02
 # With many features that floor is lowered, so that on average it changes no more than this many features of a mask.
@@ -54,12 +54,16 @@ class MaskDistribution(Hashable, Protocol):
 
 @dataclass(frozen=True)
 class Sample:
-    """Masks in pairs: row 2i + 1 is the complement of row 2i. The first pair is all kept, none kept."""
+    """Masks in pairs, which are rows 2i and 2i + 1. The first pair is all kept, none kept."""
 
     masks: Tensor  # [M, D] bool
     weights: Tensor  # [M]; in expectation, those of each size sum to the distribution's weight for it
-    unsampled: Tensor  # [M / 2]: the share of each pair's stratum that was not drawn
-    # [M], only from `draw_independent`: the seed of each mask's random feature values. Its pairs are not complements.
+    unsampled: Tensor  # [M]: of all masks of this one's size, the share that was not drawn
+    # [D + 1]: the masks of each size; or the chance of one, where the size is too rare to be sure of a draw. It is
+    # empty if the masks were not drawn by size.
+    size_counts: Floats
+    complementary: bool = True  # the masks of each pair are each other's complements
+    # [M], only from `draw_independent`: the seed of each mask's random feature values.
     keys: Tensor | None = None
 
     @property
@@ -73,31 +77,36 @@ def safe_budget(n_features: int) -> int:
     return 4 * n_features + 32
 
 
-def draw(distribution: MaskDistribution, n_features: int, budget: int, seed: int) -> Sample:
-    """Draw at most `budget` masks. Callers must not change the result, as small samples are cached and shared."""
+def draw(distribution: MaskDistribution, n_features: int, budget: int, seed: int, nested: bool = False) -> Sample:
+    """Draw at most `budget` masks. Callers must not change the result, as small samples are cached and shared.
+
+    Args:
+        nested: make even a small sample the start of the larger ones, though it may then leave a slope undetermined.
+    """
     n_pairs = min(budget, 1 << n_features) // 2 - 1  # beside the first
     if budget * n_features <= _MOST_CACHED_ELEMENTS:
-        return _draw_cached(distribution, n_features, n_pairs, seed)
-    return _draw(distribution, n_features, n_pairs, seed)
+        return _draw_cached(distribution, n_features, n_pairs, seed, nested)
+    return _draw(distribution, n_features, n_pairs, seed, nested)
 
 
-def _draw(distribution: MaskDistribution, n_features: int, n_pairs: int, seed: int) -> Sample:
+def _draw(distribution: MaskDistribution, n_features: int, n_pairs: int, seed: int, nested: bool) -> Sample:
     # A stratum holds the pairs of a mask of size k and its complement, of size D - k, for one k from 1 to D / 2.
     sizes = np.arange(1, n_features // 2 + 1)
     masks_per_pair = np.where(2 * sizes == n_features, 2, 1)  # those of size k; in the middle stratum, both
-    capacity = np.array([_n_masks_of_size(n_features, int(size)) for size in sizes], float) / masks_per_pair
+    capacity = np.array([n_masks_of_size(n_features, int(size)) for size in sizes], float) / masks_per_pair
     size_rates = distribution.size_rates(n_features)
     rates = (size_rates[sizes] + size_rates[n_features - sizes]) / size_rates.sum() / masks_per_pair
-    rates = np.maximum(rates, _LEAST_RATE)
+    rates = np.maximum(rates, LEAST_RATE)
 
     # A small sample may leave some slope undetermined, and is then drawn again. Under a very narrow kernel every
     # attempt may, and the regression then gives such slopes error bars as wide as the outputs' range.
-    is_safe = 2 * n_pairs + 2 >= safe_budget(n_features)
+    is_worth_checking = not nested and 2 * n_pairs + 2 < safe_budget(n_features)
     for attempt in range(_MOST_ATTEMPTS):
-        strata, expected_counts = _allocate(rates, capacity, n_pairs, np.random.default_rng([seed, attempt, 0]))
+        phases = np.random.default_rng([seed, attempt, 0]).random(len(rates))
+        strata, expected_counts = allocate(rates, capacity, n_pairs, phases)
         counts = np.bincount(strata, minlength=len(sizes))
         pairs = _fill_strata(n_features, strata, counts, seed, attempt)
-        if is_safe or _has_full_rank(pairs[:, 0]):
+        if not is_worth_checking or _has_full_rank(pairs[:, 0]):
             break
 
     # The masks of a size share its weight. A size that is too rare to be sure of a draw is divided by its chance of
@@ -108,37 +117,39 @@ def _draw(distribution: MaskDistribution, n_features: int, n_pairs: int, seed: i
     pair_weights = size_weights[pair_sizes] / n_sharing[strata, None]
     end_weights = size_weights[[n_features, 0]]
     unsampled = 1 - counts / capacity
+    size_counts = np.ones(n_features + 1)
+    size_counts[sizes] = size_counts[n_features - sizes] = n_sharing
     return Sample(
         masks=torch.from_numpy(pairs.reshape(-1, n_features)),
         weights=torch.from_numpy(np.concatenate([end_weights, pair_weights.ravel()])),
-        unsampled=torch.from_numpy(np.concatenate([[0.0], unsampled[strata]])),
+        unsampled=torch.from_numpy(np.concatenate([[0.0], unsampled[strata]]).repeat(2)),
+        size_counts=size_counts,
     )
 
 
 _draw_cached = functools.lru_cache(maxsize=64)(_draw)
 
 
-def _n_masks_of_size(n_features: int, size: int) -> int:
-    """D choose k, for k up to D / 2, or 2^60 if that is less. It is at least 2^k, so no greater k need be tried."""
-    return min(math.comb(n_features, min(size, _ENDLESS_BITS)), 1 << _ENDLESS_BITS)
+def n_masks_of_size(n_features: int, size: int) -> int:
+    """D choose k, or 2^60 if that is less. For k up to D / 2 it is at least 2^k, so no greater k need be tried."""
+    return min(math.comb(n_features, min(size, n_features - size, _ENDLESS_BITS)), 1 << _ENDLESS_BITS)
 
 
-def _allocate(rates: Floats, capacity: Floats, n_pairs: int, rng: np.random.Generator) -> tuple[Indices, Floats]:
-    """The stratum of each of `n_pairs` pairs, and each stratum's expected count, by systematic sampling.
+def allocate(rates: Floats, capacity: Floats, n_draws: int, phases: Floats) -> tuple[Indices, Floats]:
+    """The stratum of each of `n_draws` draws, and each stratum's expected count, by systematic sampling.
 
-    Each stratum is a clock that ticks at its own rate, from a random phase, until its pairs are used up. Pairs are
-    taken in the order of the ticks. So any prefix is itself a balanced sample, and a larger one only adds to it.
+    Each stratum is a clock that ticks at its own rate, from a phase between 0 and 1, until it is used up. Draws
+    are taken in the order of the ticks. So any prefix is itself a balanced sample, and a larger one only adds to it.
     """
-    if n_pairs == 0:
+    if n_draws == 0:
         return np.empty(0, np.intp), capacity
-    phases = rng.random(len(rates))
 
     def ticks_until(time: float) -> Indices:
         ticks: Indices = np.minimum(np.ceil(time * rates - phases), capacity).astype(np.intp)
         return ticks
 
-    horizon = float(n_pairs)
-    while ticks_until(horizon).sum() < n_pairs:
+    horizon = float(n_draws)
+    while ticks_until(horizon).sum() < n_draws:
         horizon *= 2
     counts = ticks_until(horizon)
 
@@ -146,8 +157,8 @@ def _allocate(rates: Floats, capacity: Floats, n_pairs: int, rng: np.random.Gene
     first_ticks = np.cumsum(counts) - counts
     tick_numbers = np.arange(len(strata)) - first_ticks[strata]  # from 0 in each stratum
     times = (tick_numbers + phases[strata]) / rates[strata]
-    earliest = np.argsort(times, kind="stable")[:n_pairs]
-    if n_pairs == capacity.sum():
+    earliest = np.argsort(times, kind="stable")[:n_draws]
+    if n_draws == capacity.sum():
         return strata[earliest], capacity
     return strata[earliest], times[earliest[-1]] * rates
 
@@ -160,22 +171,27 @@ def _fill_strata(n_features: int, strata: Indices, counts: Indices, seed: int, a
     for stratum in np.flatnonzero(counts).tolist():
         size = stratum + 1
         rng = np.random.default_rng([seed, attempt, size])  # its own, so that other strata's counts do not affect it
-        pairs[rows_by_stratum[stratum], 0] = _distinct_masks(n_features, size, int(counts[stratum]), rng)
+        masks = distinct_masks(pairs[:0, 0], size, int(counts[stratum]), rng, are_pairs=True)
+        pairs[rows_by_stratum[stratum], 0] = masks
     np.logical_not(pairs[:, 0], out=pairs[:, 1])
     return pairs
 
 
-def _distinct_masks(n_features: int, size: int, count: int, rng: np.random.Generator) -> Bools:
-    """From a stream of random masks of one size, the first `count` that belong to distinct pairs, `[count, D]`."""
+def distinct_masks(taken: Bools, size: int, count: int, rng: np.random.Generator, are_pairs: bool = False) -> Bools:
+    """From a stream of random masks of one size, the first `count` that repeat no other and none `taken`, `[count, D]`.
+
+    With `are_pairs`, each stands for its complement too.
+    """
+    n_taken, n_features = taken.shape
     unshuffled = np.broadcast_to(np.arange(n_features) < size, (count + _SPARE_MASKS, n_features))
-    masks = np.empty((0, n_features), bool)
-    while len(masks) < count:
+    masks = taken
+    while len(masks) < n_taken + count:
         new_masks = rng.permuted(unshuffled, axis=1)
         # A mask and its complement may have the same size. The pair then goes by the one that hides feature 0.
-        if 2 * size == n_features:
+        if are_pairs and 2 * size == n_features:
             new_masks = new_masks ^ new_masks[:, :1]
         masks = _without_repeats(np.concatenate([masks, new_masks]))
-    return masks[:count]
+    return masks[n_taken : n_taken + count]
 
 
 def _without_repeats(masks: Bools) -> Bools:
@@ -216,7 +232,8 @@ def draw_independent(keep_chances: Tensor, budget: int, seed: int) -> Sample:
     weights = torch.where(masks[:, rare], weight_if_kept, weight_if_hidden).prod(1)
     weights[:2] = 0
     keys = torch.from_numpy(np.random.default_rng([seed, 1]).integers(1, 1 << 62, n_masks))
-    return Sample(masks, weights, unsampled=torch.ones(n_masks // 2, dtype=torch.float64), keys=keys)
+    unsampled = torch.ones(n_masks, dtype=torch.float64)
+    return Sample(masks, weights, unsampled, size_counts=np.empty(0), complementary=False, keys=keys)
 
 
 def _uniform_blocks(n_masks: int, n_features: int, seed: int) -> Iterator[tuple[int, NDArray[np.float32]]]:

@@ -93,12 +93,12 @@ class Sandwich:
     `[G, B, T, D]` is made.
     """
 
-    def __init__(self, slopes: Tensor, responses: Tensor, root_mean_square: Tensor, constrained: bool) -> None:
+    def __init__(self, slopes: Tensor, responses: Tensor, root_mean_square: Tensor, opposite_pairs: bool) -> None:
         """For these `slopes` `[G, T, D]` of the `responses` `[G, M, T]`, whose weighted size is `[G, 1, T]`."""
         self._mean_square = root_mean_square.square().mT  # [G, T, 1]
         # Fourth powers are taken in units of this, so that none overflows.
         self._scale = responses.abs().amax(1)[:, :, None].square().clamp_min(TINY)
-        self._n_parts = 1 if constrained else 2  # in a constrained fit u₂ = -u₁, so the second part is zero
+        self._n_parts = 1 if opposite_pairs else 2  # where u₂ = -u₁, the second part is zero
         self._squares = torch.zeros_like(slopes)  # of each part by itself
         self._cross_products = torch.zeros_like(slopes)  # of a pair's two parts
         self._fourth_powers = torch.zeros_like(slopes)

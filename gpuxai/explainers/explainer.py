@@ -3,7 +3,7 @@
 import copy
 import functools
 from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, closing
+from contextlib import closing, contextmanager
 from dataclasses import replace
 from typing import Any, Self
 
@@ -127,8 +127,9 @@ class Explainer:
         request = self.request(method, budget, tolerance, seed)
         self._check_input_options(input_options)
         query = self.query(input, target, request, **input_options)
-        with progress_bar(progress, query.budget, "mask") as advance:
-            return self.explain_group([query], request, advance)[0]
+        with progress_bar(progress, query.budget, "mask") as bar, self.open([query], request, bar) as evaluation:
+            bar.set_total(evaluation.probes[0].budget)
+            return self.explain_open(evaluation, request)[0]
 
     def explain_many(
         self,
@@ -170,7 +171,7 @@ class Explainer:
     def query(self, input: Any, target: Target, request: Request, **input_options: Any) -> Query:
         """Make an input's masker and settle its budget. No model is called, so a worker process can do this."""
         masker = self.masker(input, request.method, **input_options)
-        return Query(masker, plain_target(target), request.budget_for(masker.features))
+        return Query(masker, plain_target(target), request.budget_before_probe(masker.features))
 
     def explain_group(
         self, queries: Sequence[Query], request: Request, on_progress: Callable[[float], Any] | None = None
@@ -179,16 +180,20 @@ class Explainer:
         with self.open(queries, request, on_progress) as evaluation:
             return self.explain_open(evaluation, request)
 
+    @contextmanager
     def open(
         self, queries: Sequence[Query], request: Request, on_progress: Callable[[float], Any] | None = None
-    ) -> AbstractContextManager[Evaluation]:
-        """Probe the inputs for a method, once it has passed a trial that needs no model call."""
+    ) -> Iterator[Evaluation]:
+        """Probe the inputs for a method, once it has passed a trial that needs no model call, and settle budgets."""
         for query in queries:
             dry_run(request, query)
         needs = request.method.requirements()
-        return self.engine.open(
+        with self.engine.open(
             queries, needs, class_names=self.class_names, tolerance=request.tolerance, on_progress=on_progress
-        )
+        ) as (probes, evaluator):
+            budgets = [request.budget_after_probe(probe.game.features, probe.budget) for probe in probes]
+            settled = (replace(probe, budget=budget) for probe, budget in zip(probes, budgets, strict=True))
+            yield Evaluation(tuple(settled), evaluator)
 
     def explain_open(self, evaluation: Evaluation, request: Request) -> list[Explanation]:
         """Run the method on inputs that have been probed."""

@@ -1,9 +1,9 @@
 """The options of one call, checked once."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from gpuxai.core.checks import number_above, whole_number
-from gpuxai.core.features import MAX_FEATURES, Features
+from gpuxai.core.features import LEAST_MAP_BUDGET, MAX_FEATURES, Features, UniformSizes
 from gpuxai.core.method import Method
 from gpuxai.methods import resolve
 
@@ -43,6 +43,23 @@ class Request:
                 f"A budget of {budget:,} is past the limit of {most:,} for {features.count} features. Lower it."
             )
         return budget
+
+    def budget_before_probe(self, features: Features) -> int:
+        """As `budget_for`. A budget that would do with a feature map passes for now, if the model may have one."""
+        if self.budget is not None and self.budget >= LEAST_MAP_BUDGET and self._may_have_map(features):
+            features = replace(features, has_feature_map=True)
+        return self.budget_for(features)
+
+    def budget_after_probe(self, features: Features, budget: int) -> int:
+        """A feature map lowers the default. Without one, the budget that passed before may now be refused."""
+        if not self._may_have_map(features):
+            return budget
+        settled = self.budget_for(features)
+        return settled if self.budget is None and features.has_feature_map else budget
+
+    def _may_have_map(self, features: Features) -> bool:
+        is_text = isinstance(features.neighbourhood, UniformSizes)
+        return self.method.requirements().feature_map != "never" and not features.cheap and not is_text
 
 
 def check_n_features(n_features: int, remedy: str = "Group them first.") -> None:

@@ -16,7 +16,7 @@ class Banzhaf(LeastSquares):
     """Each feature's mean effect when every other is kept by a fair coin: LIME with no kernel.
 
     Args:
-        estimator: "regression", "surrogate", or "auto" to choose by the kind of input.
+        estimator: "regression", "surrogate", "feature_map", or "auto" to choose by the input and the model.
     """
 
     name = "banzhaf"

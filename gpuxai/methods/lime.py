@@ -37,7 +37,7 @@ class Lime(LeastSquares):
         selection: how they are chosen: "forward", "highest_weights", or "auto", which is forward up to six.
         tree_depth: also fit a decision tree of this depth to the same calls, as the result's `trees`.
         interactions: also find up to this many pairs that act together, as the result's `interactions`.
-        estimator: "regression", "surrogate", or "auto" to choose by the kind of input.
+        estimator: "regression", "surrogate", "feature_map", or "auto" to choose by the input and the model.
     """
 
     kernel_width: float | None = None
@@ -60,7 +60,10 @@ class Lime(LeastSquares):
         super().__post_init__()
 
     def requirements(self) -> Needs:
-        return Needs(table_fill="bins")
+        needs = replace(super().requirements(), table_fill="bins")
+        if self.tree_depth or self.interactions:  # these are fitted to the outputs alone, and need all their masks
+            return replace(needs, feature_map="never")
+        return needs
 
     def budgets(self, features: Features) -> Budgets:
         budgets = super().budgets(features)

@@ -1,6 +1,6 @@
 """Shapley values."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from gpuxai.core.attribution import Attribution
 from gpuxai.core.evaluator import Evaluator
@@ -16,13 +16,13 @@ class Shap(LeastSquares):
     """Shapley values: each feature's fair share of the prediction minus the output with all hidden.
 
     Args:
-        estimator: "regression", "surrogate", or "auto" to choose by the kind of input.
+        estimator: "regression", "surrogate", "feature_map", or "auto" to choose by the input and the model.
     """
 
     name = "shap"
 
     def requirements(self) -> Needs:
-        return Needs(sums_to_difference=True, backgrounds_apart=True)
+        return replace(super().requirements(), sums_to_difference=True, backgrounds_apart=True)
 
     def attribute_many(self, evaluator: Evaluator, options: SamplingOptions) -> list[Attribution]:
         if evaluator.games[0].features.differences is not None:

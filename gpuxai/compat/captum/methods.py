@@ -10,7 +10,7 @@ from gpuxai.core.attribution import Attribution
 from gpuxai.core.checks import number_above, one_of
 from gpuxai.core.evaluator import Evaluator
 from gpuxai.core.features import Features
-from gpuxai.core.method import Budgets, SamplingOptions
+from gpuxai.core.method import Budgets, Needs, SamplingOptions
 from gpuxai.estimation.distributions import CustomKernelDistribution
 from gpuxai.estimation.penalties import lasso
 from gpuxai.estimation.rounds import estimate
@@ -43,6 +43,10 @@ class InputLime(LeastSquares):
     def of(interpretable_model: Any, similarity_func: Any) -> "InputLime":
         """From the arguments of captum's `Lime`."""
         return InputLime(alpha=_lasso_alpha(interpretable_model), **_kernel_options(similarity_func))
+
+    def requirements(self) -> Needs:
+        """No feature map: under this kernel its surrogate would take too many free masks to attribute."""
+        return Needs()
 
     def attribute_many(self, evaluator: Evaluator, options: SamplingOptions) -> list[Attribution]:
         distribution = CustomKernelDistribution(kernel=self._kernel)

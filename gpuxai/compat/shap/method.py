@@ -9,7 +9,7 @@ from gpuxai.compat.budget import budget_within
 from gpuxai.core.attribution import Attribution
 from gpuxai.core.evaluator import N_ENDS, Evaluator, OutputName, Outputs
 from gpuxai.core.features import Features
-from gpuxai.core.method import Budgets, SamplingOptions
+from gpuxai.core.method import Budgets, Needs, SamplingOptions
 from gpuxai.core.probabilities import are_class_probabilities, in_unit_range
 from gpuxai.engine.top_logits import TopLogits
 from gpuxai.estimation.distributions import ShapleyDistribution
@@ -36,6 +36,9 @@ class KernelShap(Shap):
     nsamples: int | None
     logit: bool
     top_k: int | None
+
+    def requirements(self) -> Needs:
+        return replace(super().requirements(), feature_map="never")
 
     def budgets(self, features: Features) -> Budgets:
         budgets = super().budgets(features)

@@ -1,0 +1,280 @@
+"""The surrogate estimator, which gets a lower error than plain regression from the same model calls.
+
+Plain regression's error comes from whatever a line cannot fit. A Gaussian process can learn much of that, and once it
+has, its calls are free. Values are linear in the game, so the surrogate can serve as a control variate:
+
+    values(game) = values(surrogate) + values(game - surrogate)
+
+Only the second term rests on the model's calls, and it is small if the surrogate is good. `refine` takes these steps:
+
+1. Learn the surrogate from the evaluated masks, with the model's feature map if that predicts held-out ones better.
+2. Attribute it.
+3. Correct that by the attribution of its residuals, as far as those can be trusted.
+4. Estimate the variance of the result.
+5. Blend the result with the plain fit, by which has less variance.
+
+Only the choice in step 1 reads anything back from the GPU. The package's docstring has the key to the shapes.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from gpuxai.core.checks import is_out_of_memory
+from gpuxai.estimation import marginals
+from gpuxai.estimation.distributions import CustomKernelDistribution
+from gpuxai.estimation.evaluated import EvaluatedSample
+from gpuxai.estimation.moments import MomentRegression, SizeMoments
+from gpuxai.estimation.regression import Design, Fit, Regression
+from gpuxai.estimation.sampling import MaskDistribution
+from gpuxai.estimation.surrogate import MOST_TRAINING_ROWS, Surrogate
+from gpuxai.estimation.uncertainty import TINY, Uncertainty
+
+# Step 1.
+_OPTIMISM = 0.75  # these two were set with the constants of step 4
+_MOST_OPTIMISM = 0.5
+
+# Step 3.
+_MASKS_PER_FEATURE_FOR_HALF_TRUST = 50
+_SIGNAL_TO_NOISE_FOR_TRUST = 1.5  # a correction whose square exceeds this many times its variance earns trust
+
+# Step 4. These are not derived. They were set on other games than the accuracy suite's, and checked on those.
+_ERROR_FACTOR = 1.0
+_MAP_ERROR_FACTOR = 0.65  # less, as a cell's noise reaches only the features that it sees
+_UNCONSTRAINED_ERROR_FACTOR = 1.25  # LIME and Banzhaf must also find the values' sum
+# These two were set on the coverage benchmark.
+_MOST_PEAK_FACTOR = 4  # a missed peak at most doubles a bar, so a game that was learnt well keeps narrow ones
+_SMALL_MASKS_PER_FEATURE = 6
+
+# Step 5.
+_GAIN_FOR_FULL_SHARE = 0.5  # the share of the plain fit's variance that the surrogate must remove to replace it
+
+# Memory.
+_MOST_INPUTS_AT_ONCE = 16
+_COVARIANCE_ELEMENTS = {"cpu": 1 << 22, "cuda": 1 << 24}  # of the training covariances [G, N, N]
+
+
+def inputs_at_once(n_masks: int, device: torch.device) -> int:
+    """How many inputs to refine together, within a fixed amount of memory."""
+    n_training_rows = min(n_masks, MOST_TRAINING_ROWS)
+    n_that_fit = _COVARIANCE_ELEMENTS[device.type] // n_training_rows**2
+    return min(_MOST_INPUTS_AT_ONCE, max(1, n_that_fit))
+
+
+@dataclass(frozen=True)
+class Refined:
+    """The result of `refine`."""
+
+    fit: Fit
+    share: Tensor  # [G, T]: the surrogate's part in `fit`, from 0 to 1; the plain fit has the rest
+    factorised: Tensor  # [G] bool: the Gaussian process could be solved
+    saturated: Tensor  # [G, T] bool: the outputs held too little to learn from
+    uses_map: bool
+    map_fallback: str | None  # why a feature map that was read is not used
+
+    def outcome(self, index: int, constant: Tensor) -> tuple[str, str | None]:
+        """Input `index`'s estimator, and why it is not a better one. `constant` `[T]` marks its constant targets."""
+        targets = slice(len(constant))  # without the padding
+        if self.share[index, targets].any():
+            return "feature_map" if self.uses_map else "surrogate", self.map_fallback
+        if constant.all():
+            return "regression", "the game is constant"
+        if self.saturated[index, targets].all():
+            return "regression", "the outputs are saturated"
+        if not self.factorised[index]:
+            return "regression", "the factorisation failed"
+        return "regression", "plain regression had less held-out error"
+
+
+class _Learnt(NamedTuple):
+    """A surrogate, and its residuals `[G, M, T]` on the evaluated masks."""
+
+    surrogate: Surrogate
+    in_sample: Tensor
+    held_out: Tensor
+    held_out_fit: Fit
+
+    @property
+    def error(self) -> Tensor:
+        """`[G, T]`, up to a factor: the geometric mean of two measures, as each is noisy by itself."""
+        return self.held_out_fit.variance.sum(2).sqrt() * self.held_out.square().sum(1).sqrt()
+
+
+def refine(
+    distribution: MaskDistribution,
+    batch: Sequence[EvaluatedSample],
+    regression: Regression,
+    plain: Fit,
+    outputs: Tensor,
+) -> Refined:
+    """Improve on a plain fit.
+
+    Args:
+        batch: G samples that were drawn from `distribution`. One that has a feature map comes alone.
+        regression: on their masks.
+        plain: its fit of `outputs`.
+        outputs: `[G, M, T]`, the samples' outputs, padded.
+    """
+    design = regression.design
+    # A kernel that looks at more than a mask's size has no closed forms.
+    is_by_size = not isinstance(distribution, CustomKernelDistribution)
+    residual_regression: Regression | MomentRegression = regression
+    if is_by_size:
+        moments = [SizeMoments.of(distribution, evaluated.game.n_features) for evaluated in batch]
+        residual_regression = MomentRegression(design, moments)
+
+    def learn(with_map: bool) -> _Learnt:
+        surrogate = Surrogate(batch, design, outputs, with_map)
+        in_sample, held_out = surrogate.residuals(design, outputs)
+        return _Learnt(surrogate, in_sample, held_out, residual_regression.fit(held_out))
+
+    # Step 1.
+    learnt = learn(with_map=False)
+    map_fallback = None
+    if batch[0].maps is not None:
+        outcome = _learn_map(learn, learnt, batch[0])
+        if isinstance(outcome, str):
+            map_fallback = outcome
+        else:
+            learnt = outcome
+    surrogate, in_sample, held_out, residual_fit = learnt
+
+    # Step 2.
+    attribute = marginals.by_marginals if is_by_size else marginals.by_regression
+    surrogate_fit = attribute(surrogate, distribution, batch, outputs[:, :2])
+
+    # Step 3. Each row stands for masks of its size, of which the share `unsampled` was not drawn. For the share that
+    # was drawn, the surrogate's error is known: it is the in-sample residual, and is added in full. For the rest it
+    # can only be estimated, by the held-out residual, which is added as far as it is trusted. Each row mixes the two
+    # by those shares, so a size that was drawn in full gets the model's outputs in place of the surrogate's.
+    trust = _trust(design, residual_fit)  # [G, T]
+    unsampled = design.unsampled[:, :, None]  # [G, M, 1]
+    residuals = unsampled * trust[:, None] * held_out + (1 - unsampled) * in_sample
+    value_correction, base_correction = residual_regression.solve(residuals)
+    values = surrogate_fit.values + value_correction
+    base = surrogate_fit.base + base_correction
+
+    # Step 4. At full trust the error is the sandwich variance of the correction, which the error bars take as it is
+    # widened for a small sample. At no trust it is the surrogate's own.
+    squared_trust = trust.square()[:, :, None]
+    uncorrected = (1 - squared_trust) * _own_error(design, values, residual_fit, surrogate.uses_map)
+    variance = uncorrected + squared_trust * residual_fit.variance + surrogate_fit.variance
+    squared_stderr = uncorrected + squared_trust * residual_fit.uncertainty.squared_stderr() + surrogate_fit.variance
+    floor = _least_variance(design, outputs, squared_stderr, plain.uncertainty)
+    # A network's logits or feature map would have shown such a peak coming.
+    is_opaque = torch.tensor([one.maps is None and not one.logits.shape[1] for one in batch]).to(floor.device)
+    squared_stderr = squared_stderr.maximum(floor * is_opaque[:, None, None]).maximum(residual_fit.uncertainty.floor)
+
+    # Step 5. A plain fit with no variance is exact, as it is for an additive game, and stays as it is.
+    gain = 1 - _ratio_of_sums(variance, plain.variance)
+    usable = surrogate.factorised[:, None] & ~surrogate.saturated & (plain.variance > 0).any(2)
+    share = (gain / _GAIN_FOR_FULL_SHARE).nan_to_num(0).clamp(0, 1) * usable  # [G, T]
+    # With too few masks to fix its slopes, the plain fit is only the last resort.
+    n_masks, n_features = _counts(design)
+    is_finite = values.isfinite().all(2) & squared_stderr.isfinite().all(2)
+    share = torch.where(n_masks < 2 * n_features + 2, surrogate.factorised[:, None].double(), share) * is_finite
+    fit = Fit(
+        values=_blend(plain.values, values, share[:, :, None]),
+        base=_blend(plain.base, base, share),
+        uncertainty=Uncertainty.known(_blend(plain.uncertainty.squared_stderr(), squared_stderr, share[:, :, None])),
+        residuals=plain.residuals,  # fidelity says how well a line fits the game, whichever estimator found the line
+    )
+    return Refined(fit, share, surrogate.factorised, surrogate.saturated, surrogate.uses_map, map_fallback)
+
+
+def _learn_map(learn: Callable[[bool], _Learnt], without_map: _Learnt, evaluated: EvaluatedSample) -> _Learnt | str:
+    """The surrogate of the game's feature map; or why the one without it is the better."""
+    try:
+        with_map = learn(True)
+    except Exception as error:
+        if not is_out_of_memory(error):
+            raise
+        return "memory ran out"
+
+    assert evaluated.maps is not None
+    if not evaluated.maps.flatten(1).any(1).all():  # see `MapReader`
+        return "some batches showed no feature map"
+    # Each target counts alike.
+    ratios = (with_map.error + TINY) / (without_map.error + TINY)
+    ratio = float(ratios.log().mean().exp().where(with_map.surrogate.factorised[0], torch.nan))
+    if math.isnan(ratio):
+        return "the feature map's fit failed"
+    # Hyperparameters are learnt from all rows, so held-out residuals are optimistic where there are few for each
+    # feature. That flatters one process for the whole game, which has a few columns to learn from, more than the map.
+    allowance = 1 + min(_MOST_OPTIMISM, _OPTIMISM * evaluated.game.n_features / evaluated.n_masks)
+    return "the feature map predicted held-out masks worse" if ratio > allowance else with_map
+
+
+def _trust(design: Design, residual_fit: Fit) -> Tensor:
+    """How much of the held-out residuals' attribution to add, from 0 to 1, `[G, T]`.
+
+    Adding all of it removes the surrogate's bias, but brings in the noise of a plain regression. With few masks that
+    noise is the greater harm. Trust tends to 1 as the masks grow, so the result converges to the true values.
+    """
+    n_masks, n_features = _counts(design)
+    # By the budget: 1 - 50·D / (M + 50·D) · N / M. The first factor falls as the masks grow. The second is 1 until
+    # they outnumber the training rows. From there the surrogate stops improving while the correction still does, so
+    # trust rises faster.
+    half_trust_masks = _MASKS_PER_FEATURE_FOR_HALF_TRUST * n_features
+    training_share = (MOST_TRAINING_ROWS / n_masks).clamp_max(1)  # N / M
+    by_budget = 1 - half_trust_masks / (n_masks + half_trust_masks) * training_share
+    # By the evidence, as in James-Stein shrinkage: a correction that stands out of its own noise shows a true bias.
+    noise_to_signal = _ratio_of_sums(residual_fit.uncertainty.squared_stderr(), residual_fit.values.square())
+    by_evidence = 1 - _SIGNAL_TO_NOISE_FOR_TRUST * noise_to_signal
+    return torch.maximum(by_budget, by_evidence)
+
+
+def _own_error(design: Design, values: Tensor, residual_fit: Fit, uses_map: bool) -> Tensor:
+    """The expected squared error `[G, T, D]` of the surrogate's own `values`, before any correction.
+
+    A Bayesian linear fit under noise of variance σ² errs by about σ² / (M + D) in each value, with more masks than
+    features or fewer. The held-out residuals give σ² in two ways: by their mean square, and by their sandwich variance,
+    which also knows which rows move the values most. The geometric mean of the two foretold real errors best.
+    """
+    n_masks, n_features = _counts(design)
+    weights = (design.weights / design.weights.sum(1, keepdim=True).clamp_min(TINY))[:, None]  # [G, 1, M]
+    share_kept = design.masks.sum(2, keepdim=True) / n_features[:, :, None]
+    feature_variance = (weights @ (share_kept * (1 - share_kept)))[:, 0].clamp_min(TINY)  # [G, 1], within a size
+    mean_square = (weights * design.unsampled[:, None]) @ residual_fit.residuals.square()
+    from_mean_square = mean_square[:, 0] / feature_variance  # [G, T]
+    from_sandwich = residual_fit.variance.sum(2) * n_masks / n_features
+    noise = from_mean_square.sqrt() * from_sandwich.sqrt()
+
+    factor = _MAP_ERROR_FACTOR if uses_map else _ERROR_FACTOR
+    if not design.constrained:
+        factor *= _UNCONSTRAINED_ERROR_FACTOR
+    mean_error = factor * noise / (n_masks + n_features)  # [G, T]
+    # A feature that matters more is in more interactions, and its value is further off.
+    relative_size = values.abs() / (values.abs().sum(2, keepdim=True) / n_features[:, :, None]).clamp_min(TINY)
+    return mean_error[:, :, None] * (1 + relative_size) / 2 * design.valid_features[:, None]
+
+
+def _least_variance(design: Design, outputs: Tensor, variance: Tensor, plain: Uncertainty) -> Tensor:
+    """A floor for the surrogate's `variance` `[G, T, D]`, for a peak in the game that no mask came near.
+
+    The surrogate cannot foresee one, so it would miss it as the plain fit does. A probability is bounded, so there the
+    risk fades once the sample is not small.
+    """
+    n_masks, n_features = _counts(design)
+    is_unbounded = ((outputs < 0) | (outputs > 1)).any(1)  # [G, T]
+    is_small = n_masks < _SMALL_MASKS_PER_FEATURE * n_features
+    return plain.missed_draw.minimum(_MOST_PEAK_FACTOR * variance) * (is_unbounded | is_small)[:, :, None]
+
+
+def _counts(design: Design) -> tuple[Tensor, Tensor]:
+    """Each input's own M and D, as `[G, 1]` float64."""
+    return design.valid_rows.sum(1, keepdim=True).double(), design.valid_features.sum(1, keepdim=True).double()
+
+
+def _ratio_of_sums(numerator: Tensor, denominator: Tensor) -> Tensor:
+    """Over the features: from two of `[G, T, D]` to `[G, T]`."""
+    return numerator.sum(2) / denominator.sum(2).clamp_min(TINY)
+
+
+def _blend(plain: Tensor, refined: Tensor, share: Tensor) -> Tensor:
+    """Interpolate. A failed surrogate may hold NaN, so a share of zero must not read it at all."""
+    return torch.where(share > 0, plain.lerp(refined, share), plain)
