@@ -7,7 +7,7 @@ from torch import Tensor
 
 from gpuxai.core.evaluator import Evaluator, OutputName
 from gpuxai.estimation.background_groups import BackgroundGroups
-from gpuxai.estimation.distributions import AnyDistribution, BinDistribution, CustomKernelDistribution, sample_for
+from gpuxai.estimation.distributions import AnyDistribution, ShapleyDistribution, UniformSizeDistribution, sample_for
 from gpuxai.estimation.evaluated import EvaluatedSample
 from gpuxai.estimation.sampling import Sample
 from gpuxai.estimation.size_sampling import STAGE_STARTS, SizeSampler, is_saturating
@@ -70,7 +70,8 @@ class GrowingSamples:
         """Evaluate the first few masks, which show whether the rest should be drawn by the output's spread."""
         self._has_piloted = True
         distribution = self._distribution
-        if isinstance(distribution, BinDistribution | CustomKernelDistribution):
+        # Under a fair coin all masks have nearly one size, so there is nothing to gain by choosing it.
+        if not isinstance(distribution, ShapleyDistribution | UniformSizeDistribution):
             return
         n_pilot = STAGE_STARTS[0]
         samples = {

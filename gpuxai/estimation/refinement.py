@@ -52,6 +52,9 @@ _SMALL_MASKS_PER_FEATURE = 6
 
 # Step 5.
 _GAIN_FOR_FULL_SHARE = 0.5  # the share of the plain fit's variance that the surrogate must remove to replace it
+# Masks that were drawn by the output's spread have very uneven weights. Plain regression's variance then rests on a few
+# of them, and may be far too low, so it counts this many times.
+_UNEVEN_SAMPLE_FACTOR = 20
 
 # Memory.
 _MOST_INPUTS_AT_ONCE = 16
@@ -170,7 +173,8 @@ def refine(
     squared_stderr = squared_stderr.maximum(floor * is_opaque[:, None, None]).maximum(residual_fit.uncertainty.floor)
 
     # Step 5. A plain fit with no variance is exact, as it is for an additive game, and stays as it is.
-    gain = 1 - _ratio_of_sums(variance, plain.variance)
+    plain_variance = torch.where(design.complementary, plain.variance, _UNEVEN_SAMPLE_FACTOR * plain.variance)
+    gain = 1 - _ratio_of_sums(variance, plain_variance)
     usable = surrogate.factorised[:, None] & ~surrogate.saturated & (plain.variance > 0).any(2)
     share = (gain / _GAIN_FOR_FULL_SHARE).nan_to_num(0).clamp(0, 1) * usable  # [G, T]
     # With too few masks to fix its slopes, the plain fit is only the last resort.

@@ -31,8 +31,9 @@ _LEAST_PROBABILITY = 1e-7
 _SATURATING = 0.3  # the least standard deviation of p(1 - p) over the pilot, as a share of its mean
 _BANDWIDTH = 0.1  # of the smoothing over sizes, as a share of D
 _SLOPE_RIDGE = 1e-4
+_DOUBT = 4  # times the variance of the curve's mean
 _N_QUANTILES = 32
-_LEAST_SPREAD = 0.03  # of the greatest, added to each, in case the first masks misled
+_LEAST_SPREAD = 0.06  # of the greatest, added to each, in case the first masks misled
 _GOLDEN_RATIO = (5**0.5 - 1) / 2
 _STREAM = 1 << 20  # of the seed; `sampling` uses the first few
 
@@ -156,6 +157,8 @@ def _spread_by_size(masks: Bools, outputs: Tensor) -> Floats:
 
     squared_residuals = (log_odds - means[sizes]).square()
     deviations = ((nearness @ squared_residuals + squared_residuals.mean(0)) / 2).sqrt()
+    # Where few masks lie near a size the curve itself is unsure, and that size must not be ruled out for good.
+    deviations = deviations * (1 + _DOUBT * nearness.square().sum(1, keepdim=True)).sqrt()
     quantiles = torch.special.ndtri((torch.arange(_N_QUANTILES).double() + 0.5) / _N_QUANTILES)
     variances = (means + quantiles[:, None, None] * deviations).sigmoid().var(0)
     relative = variances / variances.amax(0).clamp_min(LEAST_RATE)  # each target's counts alike
