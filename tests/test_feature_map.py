@@ -81,6 +81,7 @@ def assert_map_sums_to_the_score(model, image, n_cells, **options):
         lambda x: x.mean((2, 3)),
         lambda x: torch.mean(x, dim=[-1, -2], keepdim=True).flatten(1),
         lambda x: x.flatten(2).mean(-1),
+        lambda x: x.flatten(2).mean(np.int64(2)),
         lambda x: x.permute(0, 2, 3, 1).mean((1, 2)),
         lambda x: x.flatten(2).mT.mean(axis=1),
         lambda x: functional.adaptive_avg_pool2d(x, 1).view(len(x), -1),
@@ -161,12 +162,49 @@ def test_scores_that_are_not_a_head_on_the_mean_get_the_plain_surrogate(model):
     assert torch.equal(result.values, without.values)
 
 
-def test_a_function_that_splits_large_batches_is_not_said_to_have_used_its_map():
-    net = Local()
-    explainer = explainer_of(lambda batch: torch.cat([net(part) for part in batch.split(16)]), batch_size=64)
-    result = explainer.explain(photo(), MAP, budget=200)
+def test_the_map_is_read_from_a_function_that_splits_large_batches():
+    def split(batch):
+        return torch.cat([NET(part) for part in batch.split(16)])
+
+    whole, parts = (explainer_of(model, batch_size=64, precision="full") for model in (NET, split))
+    assert_close(parts.explain(photo(), MAP, budget=200).values, whole.explain(photo(), MAP, budget=200).values)
+
+
+def test_a_map_that_goes_missing_gives_the_plain_surrogate():
+    summed = Local(lambda x: x.sum((2, 3)) / 36)
+    explainer = explainer_of(lambda batch: (NET if len(batch) < 20 else summed)(batch), batch_size=64, precision="full")
+    result = explainer.explain(photo(), Lime(estimator="feature_map"), budget=200)
     assert (result.record.estimator, result.record.fallback) == ("surrogate", "some batches showed no feature map")
-    assert relative_squared_error(result.values, explainer.explain(photo(), budget=4096).values) < 0.02
+    assert_close(result.values, explainer.explain(photo(), Lime(estimator="surrogate"), budget=200).values)
+
+
+def test_hooks_and_stored_tensors_never_get_gradients_or_a_second_write():
+    model, logged, total = Local(), [], torch.zeros(30)
+
+    def hook(layer, inputs, output):
+        logged.append(output.detach().cpu())
+        total.add_(output.sum(0))
+        layer.last_output = output
+
+    model.head.register_forward_hook(hook)
+    result = explainer_of(model, precision="full").explain(photo(), MAP, budget=100)
+    assert result.record.estimator == "feature_map"
+    assert not any(tensor.requires_grad for tensor in [*logged, total])
+    assert_close(total, torch.cat(logged).sum(0), rtol=1e-4, atol=1e-2)
+
+
+@pytest.mark.filterwarnings("ignore:No mask changed")
+def test_a_blank_input_is_not_refused_at_a_small_budget():
+    assert not explainer_of(Local(), n_segments=64).explain(photo() * 0, MAP, budget=64).values.any()
+
+
+@pytest.mark.parametrize("estimator", ["surrogate", "feature_map"])
+@pytest.mark.parametrize("budget", [20, 40])
+def test_the_bars_of_a_tiny_sample_hold(estimator, budget):
+    explainer = explainer_of(Local(gain=100), n_segments=9, precision="full")
+    truth = explainer.explain(photo(), budget=512).values
+    runs = [explainer.explain(photo(), Shap(estimator=estimator), budget=budget, seed=seed) for seed in range(8)]
+    assert np.mean([((run.values - truth).abs() < 1.96 * run.stderr).double().mean() for run in runs]) > 0.92
 
 
 @pytest.mark.parametrize("method", [Shap, Lime, Banzhaf])

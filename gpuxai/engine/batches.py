@@ -95,7 +95,8 @@ class Batcher:
             spans = _next_batch(tasks, first_task, self.size)
             n_rows = sum(span.n_rows for span in spans)
             n_run = self.size if runner.fixed_shape else n_rows
-            watcher = PoolingWatcher() if any(span.task.job.map_reader for span in spans) else None
+            map_readers = [span.task.job.map_reader for span in spans if span.task.job.map_reader is not None]
+            watcher = PoolingWatcher(map_readers[0].n_poolings) if map_readers else None
             try:
                 scores = self._forward(runner, spans, n_run, watcher)
             except (RuntimeError, MemoryError) as error:
@@ -106,7 +107,7 @@ class Batcher:
                 rows = slice(start, start + span.n_rows)
                 outputs = {name: read(scores[rows]) for name, read in span.task.job.readers.items()}
                 if watcher is not None and span.task.job.map_reader is not None:
-                    outputs["map"] = span.task.job.map_reader(watcher.last, n_run, rows)
+                    outputs["map"] = span.task.job.map_reader(watcher.of_head, n_run, rows)
                 span.task.add(outputs, span.n_rows)
                 start += span.n_rows
             first_task += sum(span.task.is_done for span in spans)

@@ -18,11 +18,13 @@ from gpuxai.engine.batches import Batcher, Runner
 from gpuxai.engine.map_reader import Cells, MapReader
 from gpuxai.engine.pooling import PoolingWatcher
 from gpuxai.engine.probe import Probe
+from gpuxai.engine.shadows import Shadows
 
 HEAD_CALLS = 3
 _MOST_TARGETS = 32  # the fit's time grows with each, and past this many it outweighs the calls that it saves
 _N_RANDOM_DIRECTIONS = 40  # they show which regions a position sees, whatever the classes
 _MOST_MISMATCH = 0.05  # of the gap between two masks' scores; it leaves room for 16-bit rounding
+_ROUNDING = 1e-5  # of the scores themselves, for an input on which no mask changes them
 
 
 def with_feature_map(probe: Probe, n_poolings: int, runner: Runner, batcher: Batcher) -> Probe:
@@ -51,15 +53,15 @@ def with_feature_map(probe: Probe, n_poolings: int, runner: Runner, batcher: Bat
     unswapped = columns(probe.scores[rows])
     mismatch = (columns(scores)[1:] - unswapped[:-1]).norm()
     gradients = torch.cat(swap.gradients)[1:].mean(0)  # [C, columns], with most kept and with all kept
-    is_confirmed = mismatch < _MOST_MISMATCH * unswapped.diff(dim=0).norm()
-    if swap.cells is None or not (is_confirmed & gradients.isfinite().all() & gradients.any()):
+    is_confirmed = mismatch <= _MOST_MISMATCH * unswapped.diff(dim=0).norm() + _ROUNDING * unswapped.norm()
+    if swap.cells is None or not (is_confirmed & gradients.isfinite().all()):
         return probe
 
     random = np.random.default_rng(0).standard_normal((len(gradients), _N_RANDOM_DIRECTIONS), np.float32)
     directions = torch.cat([gradients, torch.from_numpy(random).to(gradients.device)], 1)
     end_maps = torch.cat(swap.cell_shares)[1:] @ directions
     game = replace(game, features=replace(features, has_feature_map=True), end_maps=end_maps)
-    return replace(probe, game=game, map_reader=MapReader(swap.cells, directions))
+    return replace(probe, game=game, map_reader=MapReader(swap.cells, directions, n_poolings))
 
 
 def _columns_to_learn(probe: Probe) -> Callable[[Tensor], Tensor]:
@@ -76,7 +78,7 @@ def _columns_to_learn(probe: Probe) -> Callable[[Tensor], Tensor]:
 
 
 class _SwappedPooling(PoolingWatcher):
-    """Gives each row the pooled vector of the row before, and records gradients from there on.
+    """Gives each row the pooled vector of the row before, and follows it to the scores for their gradients.
 
     Attributes:
         cell_shares: for each batch, its rows' own maps, `[B, cells, C]`.
@@ -84,53 +86,42 @@ class _SwappedPooling(PoolingWatcher):
     """
 
     def __init__(self, n_poolings: int, runner: Runner, columns: Callable[[Tensor], Tensor]) -> None:
-        super().__init__()
+        super().__init__(n_poolings)
         self.cells: Cells | None = None
         self.cell_shares: list[Tensor] = []
         self.gradients: list[Tensor] = []
-        self._n_poolings = n_poolings
         self._runner = runner
         self._columns = columns
         self._previous_row: Tensor | None = None
-        self._given = torch.empty(0)  # the pooled vectors that this batch was given
-        self._exported: Tensor | None = None  # what the model last turned into a NumPy array
+        self._shadows: Shadows | None = None  # from this batch's pooling on
 
     def forward(self, batch: Any, n_rows: int) -> Tensor:
+        self._shadows = None
         with self:
             scores = self._runner.forward(batch, n_rows)
-        if self.last is None or self.count != self._n_poolings or len(self.last.input) != n_rows:
+        if self._shadows is None or len(self.of_head[0].input) != n_rows:
             raise ValueError("The model did not pool as it did before.")
 
-        tracked = scores if scores.requires_grad or self._exported is None else self._exported
+        tracked = self._shadows.of(scores)
         torch.testing.assert_close(tracked.reshape(scores.shape).to(scores), scores)
         with torch.enable_grad():
             sums = self._columns(tracked.reshape(scores.shape).to(self._runner.format.device)).sum(0)
         one_hot = torch.eye(len(sums), dtype=sums.dtype, device=sums.device)
-        (gradients,) = torch.autograd.grad(sums, self._given, one_hot, is_grads_batched=True)
+        (gradients,) = torch.autograd.grad(sums, self._shadows.leaf, one_hot, is_grads_batched=True)
 
-        self.cells = Cells.of(self.last)
-        self.cell_shares.append(self.cells.shares(self.last).to(sums.device))
+        self.cells = Cells.of(self.of_head[0])
+        self.cell_shares.append(self.cells.shares(self.of_head[0]).to(sums.device))
         self.gradients.append(gradients.flatten(2).permute(1, 2, 0).to(sums.device, torch.float32))
-        return scores.detach()
+        return scores
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if self.count < self._n_poolings:
-            result = super().__torch_function__(func, types, args, kwargs)
-            return self._swap(result) if self.count == self._n_poolings else result
-
-        # This is the head. A predict function may turn gradients off, and end in .detach().numpy().
-        if func is Tensor.detach:
-            return args[0]
-        if func in (Tensor.numpy, Tensor.__array__):
-            self._exported = args[0]
-            return func(args[0].detach(), *args[1:], **(kwargs or {}))
-        with torch.inference_mode(False), torch.enable_grad():
-            return func(*args, **(kwargs or {}))
-
-    def _swap(self, pooled: Tensor) -> Tensor:
-        with torch.inference_mode(False), torch.enable_grad():
-            pooled = pooled.detach()
-            before = pooled[:1] if self._previous_row is None else self._previous_row
-            self._previous_row = pooled[-1:]
-            self._given = torch.cat([before, pooled[:-1]]).requires_grad_()
-            return self._given.clone()  # a copy, as the head may write to it
+        if self._shadows is not None:
+            return self._shadows.call(func, args, kwargs or {})
+        result = super().__torch_function__(func, types, args, kwargs)
+        if not self.of_head:
+            return result
+        before = result[:1] if self._previous_row is None else self._previous_row
+        self._previous_row = result[-1:]
+        swapped = torch.cat([before, result[:-1]])
+        self._shadows = Shadows(swapped)
+        return swapped

@@ -1,6 +1,7 @@
 """From a model's last feature map to the few numbers of it that are kept for each mask."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
@@ -52,14 +53,17 @@ class MapReader:
 
     cells: Cells
     directions: Tensor  # [C, R] float32: what is kept of the C channels
+    n_poolings: int  # in a forward pass
 
-    def __call__(self, pooling: Pooling | None, n_rows: int, rows: slice) -> Tensor:
-        """The map `[B, cells, R]` of some `rows` of a batch that has `n_rows`.
+    def __call__(self, poolings: Sequence[Pooling], n_rows: int, rows: slice) -> Tensor:
+        """The map `[B, cells, R]` of some `rows` of a batch that has `n_rows`, from the head's poolings in that call.
 
-        A model may go another way than it did in the probe, as one does that splits a large batch. Its rows then get
-        a map of zeros. That makes the map a worse guide to the scores, which the estimator measures before it uses it.
+        A model may go another way than it did in the probe. Its rows then get a map of zeros, and the estimator does
+        without the map.
         """
-        if pooling is None or pooling.feature_map.shape != (n_rows, *self.cells.map_shape):
+        is_as_probed = all(pooling.feature_map.shape[1:] == self.cells.map_shape for pooling in poolings)
+        if not is_as_probed or sum(len(pooling.input) for pooling in poolings) != n_rows:
             return self.directions.new_zeros((rows.stop - rows.start, self.cells.count, self.directions.shape[1]))
-        shares = self.cells.shares(pooling._replace(input=pooling.input[rows]))
+        inputs = poolings[0].input if len(poolings) == 1 else torch.cat([pooling.input for pooling in poolings])
+        shares = self.cells.shares(poolings[0]._replace(input=inputs[rows]))
         return shares.to(self.directions.device) @ self.directions

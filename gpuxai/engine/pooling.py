@@ -40,7 +40,7 @@ def as_pooling(func: Any, args: Any, kwargs: Any, result: Any) -> Pooling | None
     if func not in _POOLS and func not in _MEANS:
         return None
     input = args[0] if args else kwargs["input"]
-    if input.ndim < 3 or result.ndim < 2 or not input.is_floating_point():
+    if input.ndim < 3 or result.ndim < 2 or not input.is_floating_point() or input.is_nested or not input.numel():
         return None
 
     channel_axis = 1
@@ -48,7 +48,7 @@ def as_pooling(func: Any, args: Any, kwargs: Any, result: Any) -> Pooling | None
         axes = args[1] if len(args) > 1 else kwargs.get("dim", kwargs.get("axis"))
         if axes is None:
             return None
-        averaged = [axis % input.ndim for axis in ([axes] if isinstance(axes, int) else axes)]
+        averaged = [int(axis) % input.ndim for axis in (axes if isinstance(axes, tuple | list) else [axes])]
         kept = [axis for axis in range(1, input.ndim) if axis not in averaged and input.shape[axis] > 1]
         if 0 in averaged or len(kept) != 1:
             return None
@@ -61,17 +61,25 @@ def as_pooling(func: Any, args: Any, kwargs: Any, result: Any) -> Pooling | None
 
 
 class PoolingWatcher(TorchFunctionMode):
-    """Keeps the last pooling that runs inside it. Earlier ones belong to inner blocks, as in squeeze-and-excitation."""
+    """Counts the poolings that run inside it. Each use watches one call of the model, and forgets the one before.
 
-    def __init__(self) -> None:
+    Args:
+        per_pass: the poolings of one forward pass, if that is known. The last is the head's, and the earlier ones
+            belong to inner blocks, as in squeeze-and-excitation.
+
+    Attributes:
+        of_head: the head's pooling in each forward pass. A predict function may split its batch over several.
+    """
+
+    def __init__(self, per_pass: int | None = None) -> None:
         super().__init__()
-        self.last: Pooling | None = None
         self.count = 0
+        self.of_head: list[Pooling] = []
+        self._per_pass = per_pass
 
     def __enter__(self) -> Self:
-        """Each use watches one forward pass, and forgets the one before."""
-        self.last = None
         self.count = 0
+        self.of_head = []
         super().__enter__()  # type: ignore[no-untyped-call]
         return self
 
@@ -80,6 +88,7 @@ class PoolingWatcher(TorchFunctionMode):
         result = func(*args, **kwargs)
         pooling = as_pooling(func, args, kwargs, result)
         if pooling is not None:
-            self.last = pooling
             self.count += 1
+            if self._per_pass is not None and self.count % self._per_pass == 0:
+                self.of_head.append(pooling)
         return result

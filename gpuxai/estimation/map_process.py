@@ -7,6 +7,8 @@ map lies on the input, which a wrapper may have cropped or flipped.
 The package's docstring has the key to the shapes. Here G is 1, and C counts the cells.
 """
 
+from dataclasses import replace
+
 import torch
 from torch import Tensor
 
@@ -29,12 +31,14 @@ _CELL = Recipe(
         "local_guess_strength": -0.25,
     },
     n_steps=4,
-    amount_rate=0.1,
+    amount_rate=0.15,
     shape_rate=0.1,
     offset_rate=0.2,
     rows_per_step=128,
     offset_variance=4.0,  # a cell's many channels are worth about so many independent columns
 )
+_MASKS_PER_STEP = 32  # a larger sample repays more steps than the least, and can afford them
+_MOST_STEPS = 24
 _WHITENING_RIDGE = 2.5  # times the mean variance of a cell's channels
 _EVIDENCE_SHARE = 0.1  # of the fit targets' importance, for the targets' own evidence
 _COVARIANCE_ELEMENTS = {"cpu": 1 << 19, "cuda": 1 << 24}  # of the training covariances that are solved together
@@ -50,7 +54,8 @@ class MapProcess:
     def __init__(self, training: TrainingSet, link: Link, maps: Tensor) -> None:
         by_cell = maps.transpose(0, 1)
         evidence = link.evidence(_centred(by_cell))  # [C, N, T]
-        hyperparameters = learn(_CELL, training, map_fit_targets(link, by_cell))
+        n_steps = min(_MOST_STEPS, max(_CELL.n_steps, len(maps) // _MASKS_PER_STEP))
+        hyperparameters = learn(replace(_CELL, n_steps=n_steps), training, map_fit_targets(link, by_cell))
 
         n_cells, n_rows, _ = by_cell.shape
         n_features = training.masks.shape[2]

@@ -18,13 +18,14 @@ Only the choice in step 1 reads anything back from the GPU. The package's docstr
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from gpuxai.core.checks import is_out_of_memory
+from gpuxai.core.evaluator import N_ENDS
 from gpuxai.estimation import marginals
 from gpuxai.estimation.distributions import CustomKernelDistribution
 from gpuxai.estimation.evaluated import EvaluatedSample
@@ -35,20 +36,24 @@ from gpuxai.estimation.surrogate import MOST_TRAINING_ROWS, Surrogate
 from gpuxai.estimation.uncertainty import TINY, Uncertainty
 
 # Step 1.
-_OPTIMISM = 0.75  # these two were set with the constants of step 4
+_LEAST_ALLOWANCE = 1.25  # for the noise of the comparison; these three were set with the constants of step 4
+_OPTIMISM = 0.75
 _MOST_OPTIMISM = 0.5
+_LEAST_SHARE_WITH_MAP = 0.95
 
 # Step 3.
-_MASKS_PER_FEATURE_FOR_HALF_TRUST = 50
+_MASKS_PER_FEATURE_FOR_HALF_TRUST = 150
 _SIGNAL_TO_NOISE_FOR_TRUST = 1.5  # a correction whose square exceeds this many times its variance earns trust
 
 # Step 4. These are not derived. They were set on other games than the accuracy suite's, and checked on those.
-_ERROR_FACTOR = 1.0
-_MAP_ERROR_FACTOR = 0.65  # less, as a cell's noise reaches only the features that it sees
-_UNCONSTRAINED_ERROR_FACTOR = 1.25  # LIME and Banzhaf must also find the values' sum
-# These two were set on the coverage benchmark.
+_ERROR_FACTOR = 0.8
+_MAP_ERROR_FACTOR = 0.5  # less, as a cell's noise reaches only the features that it sees
+_UNCONSTRAINED_ERROR_FACTOR = 1.5  # LIME and Banzhaf must also find the values' sum
+_FEW_RESIDUALS = 5  # over their effective number: about what Student's t adds to a 95% interval's square
+# These were set on the coverage benchmark.
 _MOST_PEAK_FACTOR = 4  # a missed peak at most doubles a bar, so a game that was learnt well keeps narrow ones
 _SMALL_MASKS_PER_FEATURE = 6
+_TINY_SAMPLE = (24, 64)  # up to the first the bars are at least plain regression's; that fades by the second
 
 # Step 5.
 _GAIN_FOR_FULL_SHARE = 0.5  # the share of the plain fit's variance that the surrogate must remove to replace it
@@ -136,8 +141,11 @@ def refine(
         return _Learnt(surrogate, in_sample, held_out, residual_regression.fit(held_out))
 
     # Step 1.
-    learnt = learn(with_map=False)
     map_fallback = None
+    if batch[0].maps is not None and not _is_whole(batch[0].maps):
+        batch = [replace(batch[0], maps=None)]
+        map_fallback = "some batches showed no feature map"
+    learnt = learn(with_map=False)
     if batch[0].maps is not None:
         outcome = _learn_map(learn, learnt, batch[0])
         if isinstance(outcome, str):
@@ -170,7 +178,8 @@ def refine(
     floor = _least_variance(design, outputs, squared_stderr, plain.uncertainty)
     # A network's logits or feature map would have shown such a peak coming.
     is_opaque = torch.tensor([one.maps is None and not one.logits.shape[1] for one in batch]).to(floor.device)
-    squared_stderr = squared_stderr.maximum(floor * is_opaque[:, None, None]).maximum(residual_fit.uncertainty.floor)
+    floor = torch.maximum(floor * is_opaque[:, None, None], _tiny_sample_variance(design, plain))
+    squared_stderr = squared_stderr.maximum(floor).maximum(residual_fit.uncertainty.floor)
 
     # Step 5. A plain fit with no variance is exact, as it is for an additive game, and stays as it is.
     plain_variance = torch.where(design.complementary, plain.variance, _UNEVEN_SAMPLE_FACTOR * plain.variance)
@@ -190,6 +199,11 @@ def refine(
     return Refined(fit, share, surrogate.factorised, surrogate.saturated, surrogate.uses_map, map_fallback)
 
 
+def _is_whole(maps: Tensor) -> bool:
+    """A batch that showed no map has zeros. So may the wholly hidden input, and a mask or two that are like it."""
+    return bool(maps[N_ENDS:].flatten(1).any(1).double().mean() > _LEAST_SHARE_WITH_MAP)
+
+
 def _learn_map(learn: Callable[[bool], _Learnt], without_map: _Learnt, evaluated: EvaluatedSample) -> _Learnt | str:
     """The surrogate of the game's feature map; or why the one without it is the better."""
     try:
@@ -199,9 +213,6 @@ def _learn_map(learn: Callable[[bool], _Learnt], without_map: _Learnt, evaluated
             raise
         return "memory ran out"
 
-    assert evaluated.maps is not None
-    if not evaluated.maps.flatten(1).any(1).all():  # see `MapReader`
-        return "some batches showed no feature map"
     # Each target counts alike.
     ratios = (with_map.error + TINY) / (without_map.error + TINY)
     ratio = float(ratios.log().mean().exp().where(with_map.surrogate.factorised[0], torch.nan))
@@ -209,7 +220,7 @@ def _learn_map(learn: Callable[[bool], _Learnt], without_map: _Learnt, evaluated
         return "the feature map's fit failed"
     # Hyperparameters are learnt from all rows, so held-out residuals are optimistic where there are few for each
     # feature. That flatters one process for the whole game, which has a few columns to learn from, more than the map.
-    allowance = 1 + min(_MOST_OPTIMISM, _OPTIMISM * evaluated.game.n_features / evaluated.n_masks)
+    allowance = _LEAST_ALLOWANCE + min(_MOST_OPTIMISM, _OPTIMISM * evaluated.game.n_features / evaluated.n_masks)
     return "the feature map predicted held-out masks worse" if ratio > allowance else with_map
 
 
@@ -220,12 +231,12 @@ def _trust(design: Design, residual_fit: Fit) -> Tensor:
     noise is the greater harm. Trust tends to 1 as the masks grow, so the result converges to the true values.
     """
     n_masks, n_features = _counts(design)
-    # By the budget: 1 - 50·D / (M + 50·D) · N / M. The first factor falls as the masks grow. The second is 1 until
+    # By the budget: 1 - 150·D / (M + 150·D) · (N / M)². The first factor falls as the masks grow. The second is 1 until
     # they outnumber the training rows. From there the surrogate stops improving while the correction still does, so
     # trust rises faster.
     half_trust_masks = _MASKS_PER_FEATURE_FOR_HALF_TRUST * n_features
     training_share = (MOST_TRAINING_ROWS / n_masks).clamp_max(1)  # N / M
-    by_budget = 1 - half_trust_masks / (n_masks + half_trust_masks) * training_share
+    by_budget = 1 - half_trust_masks / (n_masks + half_trust_masks) * training_share.square()
     # By the evidence, as in James-Stein shrinkage: a correction that stands out of its own noise shows a true bias.
     noise_to_signal = _ratio_of_sums(residual_fit.uncertainty.squared_stderr(), residual_fit.values.square())
     by_evidence = 1 - _SIGNAL_TO_NOISE_FOR_TRUST * noise_to_signal
@@ -251,7 +262,11 @@ def _own_error(design: Design, values: Tensor, residual_fit: Fit, uses_map: bool
     factor = _MAP_ERROR_FACTOR if uses_map else _ERROR_FACTOR
     if not design.constrained:
         factor *= _UNCONSTRAINED_ERROR_FACTOR
-    mean_error = factor * noise / (n_masks + n_features)  # [G, T]
+    # Where a few residuals make up σ², it is as uncertain as a variance of so few draws (Kish's effective sample size).
+    squares = residual_fit.residuals.square()
+    shares = squares / squares.sum(1, keepdim=True).clamp_min(TINY)
+    widening = 1 + _FEW_RESIDUALS * shares.square().sum(1)
+    mean_error = factor * widening * noise / (n_masks + n_features)  # [G, T]
     # A feature that matters more is in more interactions, and its value is further off.
     relative_size = values.abs() / (values.abs().sum(2, keepdim=True) / n_features[:, :, None]).clamp_min(TINY)
     return mean_error[:, :, None] * (1 + relative_size) / 2 * design.valid_features[:, None]
@@ -267,6 +282,14 @@ def _least_variance(design: Design, outputs: Tensor, variance: Tensor, plain: Un
     is_unbounded = ((outputs < 0) | (outputs > 1)).any(1)  # [G, T]
     is_small = n_masks < _SMALL_MASKS_PER_FEATURE * n_features
     return plain.missed_draw.minimum(_MOST_PEAK_FACTOR * variance) * (is_unbounded | is_small)[:, :, None]
+
+
+def _tiny_sample_variance(design: Design, plain: Fit) -> Tensor:
+    """Another floor. The hyperparameters can fit a handful of masks so well that no held-out residual is honest."""
+    n_masks, _ = _counts(design)
+    full_until, gone_by = _TINY_SAMPLE
+    doubt = ((gone_by - n_masks) / (gone_by - full_until)).clamp(0, 1)
+    return doubt[:, :, None] * plain.uncertainty.squared_stderr()
 
 
 def _counts(design: Design) -> tuple[Tensor, Tensor]:

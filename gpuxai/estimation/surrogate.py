@@ -4,6 +4,7 @@ The package's docstring has the key to the shapes. This module reads nothing bac
 """
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 import torch
 from torch import Tensor
@@ -49,23 +50,8 @@ _WHOLE_GAME = Recipe(
     amount_rate=0.45,
     shape_rate=0.3,
 )
-# For what the feature map leaves out, which is a small part of the game.
-_REMAINDER = Recipe(
-    initial_log_scales={
-        "gaussian": -0.3,
-        "gaussian_decay": 0.3,
-        "gaussian_power": 0.0,
-        "gaussian_size_decay": 0.5,
-        "gaussian_size_power": 0.0,
-        "noise": -3.0,
-        "guess_strength": -0.4,
-        "local_guess_strength": -2.0,
-    },
-    n_steps=6,
-    rows_per_step=320,
-    amount_rate=0.2,
-    shape_rate=0.14,
-)
+# What the feature map leaves out is a small part of the game, and its hyperparameters matter less.
+_REMAINDER = replace(_WHOLE_GAME, n_steps=6)
 
 
 class Surrogate:

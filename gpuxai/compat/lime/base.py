@@ -1,5 +1,6 @@
 """What the three explainers share: from lime's options to gpuxai's, and from gpuxai's result to lime's fields."""
 
+import math
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
@@ -109,7 +110,10 @@ class LimeBase:
             result.local_exp[label] = list(zip(ids[greatest], values[row, greatest], strict=True))
             result.intercept[label] = np.float64(native.base[row].item())
             result.local_pred = result.intercept[label] + values[row].sum(keepdims=True)
-            result.score = 0.0 if native.fidelity is None else float(native.fidelity[row])
+            if native.fidelity is not None:
+                result.score = float(native.fidelity[row])
+            else:  # there were too few samples for a line's R², or no mask changed the output
+                result.score = math.nan if values[row].any() else 0.0
             if self.verbose:
                 print(
                     f"Label {label}: intercept {result.intercept[label]:.6g}, linear fit {result.local_pred[0]:.6g}, "
