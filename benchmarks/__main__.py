@@ -15,6 +15,8 @@ PARTS = {
     "overhead": "speed",
     "memory": "memory",
     "accuracy": "accuracy.report",
+    "shapiq": "accuracy.report",
+    "fit_share": "speed",
     "hostile": "accuracy.hostile",
     "coverage": "accuracy.coverage",
     "race": "accuracy.report",
@@ -77,7 +79,7 @@ def main() -> None:
         "--images", type=Path, help="a folder of photos for `dataset` and `partition` (default: scikit-image's)"
     )
     parser.add_argument("--data", type=Path, help="the German credit CSV of Slack et al., for `scaffolding`")
-    parser.add_argument("--shapiq-python", help="a Python with shapiq 1.8, lightgbm and xgboost, to compare with those")
+    parser.add_argument("--shapiq-python", help="a Python with shapiq[shapleig,sparse] 1.8, lightgbm and xgboost")
     parser.add_argument("--out", type=Path, default=OUT / "results.md", help="where the tables are written")
     arguments = parser.parse_args()
     if unknown := set(arguments.parts) - set(PARTS):

@@ -135,11 +135,11 @@ def _error(trial: Trial, package: Any, samples: int, seed: int) -> float:
 
 
 def _accuracy(setting: Setting) -> Table:
-    held_out = [one for one in SUITE if (one.model, one.side, one.tuning) == ("resnet18", 96, False)]
+    held_out = [one for one in SUITE if one.family == "50 regions" and one.model != "resnet50"]
     samples, seeds = (128, [0]) if setting.small else (1000, [0, 1])
     rows: list[dict[str, Any]] = []
     for subject in held_out[: 1 if setting.small else None]:
-        trial = Trial(subject, "probability")
+        trial = Trial(subject)
         errors = {
             who: statistics.mean(_quietly(_error, trial, package, samples, seed) for seed in seeds)
             for who, package in IMPORTS.items()

@@ -4,6 +4,7 @@ import functools
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any
+from unittest import mock
 
 import timm
 import torch
@@ -15,6 +16,8 @@ from benchmarks.harness import Setting, Table, geometric_mean, race, seconds
 from benchmarks.peers import PEERS, Task
 from gpuxai.core.masker import default_batch_size
 from gpuxai.engine.devices import fast_dtypes
+from gpuxai.estimation import rounds
+from gpuxai.estimation.estimators import attribute_samples
 from gpuxai.maskers.image.normalisation import Normalisation
 from gpuxai.maskers.image.segments import segment
 
@@ -123,3 +126,27 @@ def overhead(setting: Setting) -> Iterator[Table]:
     size = _SMALL if setting.small else replace(_FULL, rounds=7)
     column = _compare("near-free", subjects.NearFree(size.side), size, setting, extras=False)
     yield _table("Seconds per explanation with a near-free model, segmentation included", {"near-free": column})
+
+
+def fit_share(setting: Setting) -> Iterator[Table]:
+    """How much of a default explanation of ResNet-50, in its own float32, is the estimator's arithmetic."""
+    build = functools.partial(
+        gpuxai.ImageExplainer.from_pretrained, "timm/resnet50.a1_in1k", precision="full", device=setting.device
+    )
+    photo = subjects.photo("chelsea.png")
+    fit_times: list[float] = []
+
+    def timed_fit(*arguments: Any) -> Any:
+        results = []
+        fit_times.append(seconds(lambda: results.append(attribute_samples(*arguments)), setting.device))
+        return results[0]
+
+    rows = []
+    build().explain(photo, budget=64, progress=False)  # warm up
+    for n_segments, budget in ((50, 64), (50, 128), (50, 256), (50, 1000), (50, 2048), (200, 150), (200, 1000)):
+        explainer = build(n_segments=n_segments)
+        with mock.patch.object(rounds, "attribute_samples", timed_fit):
+            total = seconds(functools.partial(explainer.explain, photo, budget=budget, progress=False), setting.device)
+        times = {"s": total, "fit s": fit_times[-1], "share": fit_times[-1] / total}
+        rows.append({"regions": n_segments, "budget": budget} | times)
+    yield Table("The fit's share of a float32 ResNet-50 explanation", rows)

@@ -1,5 +1,6 @@
 """DistilBERT beside lime and shap. The reviews have no punctuation, so that all three see the same features."""
 
+import copy
 import functools
 import json
 import statistics
@@ -15,13 +16,11 @@ from lime.lime_text import LimeTextExplainer
 
 import gpuxai
 from benchmarks.accuracy.report import calls_to_reach
-from benchmarks.accuracy.suite import POOLS
-from benchmarks.accuracy.trials import Truth
+from benchmarks.accuracy.suite import METHODS, POOLS
+from benchmarks.accuracy.trials import SEEDS, Truth, long_run
 from benchmarks.harness import Setting, Table, race, seconds
 from benchmarks.peers import Array
-from gpuxai.estimation.distributions import ShapleyDistribution, UniformSizeDistribution
-from gpuxai.estimation.regression import Design, Regression
-from gpuxai.estimation.sampling import Floats, draw
+from gpuxai.engine.devices import fast_dtypes
 
 MODEL = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
 SHORT = (
@@ -40,7 +39,8 @@ LONG = (
     "honest it is not a great film and it is certainly too long but it has a warm heart and we talked about it all "
     "the way home"
 )
-REVIEWS = {"30 words": (SHORT, 12_000, 3), "200 words": (LONG, 6000, 1)}  # with the truth's calls, and the seeds
+REVIEWS = {"30 words": SHORT, "60 words": " ".join(LONG.split()[-60:])}  # whose errors are measured
+TRUTH_CALLS = 6000
 Predict = Callable[[Sequence[str]], Array]
 
 
@@ -50,9 +50,12 @@ def _load(device: torch.device) -> tuple[Any, Any]:
     return model.eval().to(device), transformers.AutoTokenizer.from_pretrained(MODEL)
 
 
-def predictor(device: torch.device) -> Predict:
-    """As users write it: in batches, each padded to its longest text."""
+def predictor(device: torch.device, fast: bool = False) -> Predict:
+    """As users write it: in batches, each padded to its longest text. If `fast`, its body may run in bfloat16."""
     model, tokenizer = _load(device)
+    if fast and torch.bfloat16 in fast_dtypes(device):
+        model = copy.deepcopy(model).bfloat16()
+        model.classifier.float().register_forward_pre_hook(lambda layer, inputs: inputs[0].float())
 
     @torch.no_grad()
     def predict(texts: Sequence[str]) -> Array:
@@ -105,34 +108,18 @@ def _shap(predict: Predict, text: str, budget: int, seed: int = 0) -> Array:
 PEERS = {"lime": _lime, "shap": _shap}
 
 
-class _LimeOnShapMasks(UniformSizeDistribution):
-    """lime's weights on SHAP's masks, so that one long run gives both truths."""
-
-    def size_rates(self, n_features: int) -> Floats:
-        return ShapleyDistribution().size_rates(n_features)
-
-
-def _truth(method: str, predict: Predict, text: str, calls: int) -> Truth:
-    distribution = ShapleyDistribution() if method == "shap" else _LimeOnShapMasks(0.25)
-    sample = draw(distribution, len(text.split()), calls, 99)
-    outputs = torch.from_numpy(_game(predict, text)(sample.masks.numpy()))
-    fit = Regression(Design.of([sample], distribution.constrained, torch.device("cpu"))).fit(outputs[None, :, None])
-    return Truth(fit.values[0, 0].numpy(), fit.variance[0, 0].sqrt().numpy())
-
-
 def errors(method: str, review: str, device: torch.device) -> tuple[Truth, float, dict[int, float]]:
     """The truth, the peer's error after 1,000 calls, and gpuxai's by budget."""
-    (text, calls, n_seeds), predict = REVIEWS[review], _remembered(predictor(device))
-    truth, explainer, seeds = _truth(method, predict, text, calls), gpuxai.TextExplainer(predict), range(n_seeds)
-    options = {"shap": gpuxai.Shap, "lime": gpuxai.Lime}[method](estimator="surrogate")  # the default with a tokenizer
-    least = 2 * len(text.split()) + 2 if method == "shap" else 5 * len(text.split()) // 2
+    text, predict = REVIEWS[review], _remembered(predictor(device, fast=True))
+    options = METHODS[method](estimator="surrogate")  # the default with a tokenizer
+    explain = functools.partial(gpuxai.TextExplainer(predict).explain, text, options, target=1)
+    truth = long_run(explain, TRUTH_CALLS)
+    least = 5 * len(text.split()) // 2
     ours = {
-        budget: statistics.fmean(
-            truth.error(explainer.explain(text, options, target=1, budget=budget, seed=s).values[0]) for s in seeds
-        )
-        for budget in sorted({max(least, budget) for budget in (128, 180, 256, 360, 500, 700, 1000)})
+        budget: statistics.fmean(truth.error(explain(budget=budget, seed=seed).values[0]) for seed in SEEDS)
+        for budget in sorted({max(least, budget) for budget in (96, 128, 180, 256, 360, 500, 1000)})
     }
-    return truth, statistics.fmean(truth.error(PEERS[method](predict, text, 1000, seed)) for seed in seeds), ours
+    return truth, statistics.fmean(truth.error(PEERS[method](predict, text, 1000, seed)) for seed in SEEDS), ours
 
 
 def _ours(setting: Setting) -> Callable[..., gpuxai.Explanation]:
@@ -143,7 +130,7 @@ def _ours(setting: Setting) -> Callable[..., gpuxai.Explanation]:
 
 def text_calls(setting: Setting) -> Iterator[Table]:
     ours, predict, rows = _ours(setting), predictor(setting.device), []
-    for review, (text, _, _) in REVIEWS.items():
+    for review, text in {"30 words": SHORT, "200 words": LONG}.items():
         budget = 500
         contenders: dict[str, Callable[[], object]] = {
             "gpuxai": functools.partial(ours, text, "lime", budget=budget),
@@ -156,13 +143,14 @@ def text_calls(setting: Setting) -> Iterator[Table]:
 
 def text_race(setting: Setting) -> Iterator[Table]:
     ours, predict, rows = _ours(setting), predictor(setting.device), []
-    for review, (text, _, _) in REVIEWS.items():
+    for review, text in REVIEWS.items():
         for method, peer in PEERS.items():
             truth, theirs, curve = errors(method, review, setting.device)
             calls = calls_to_reach(theirs, curve)
             time = seconds(functools.partial(ours, text, method, budget=calls), setting.device)
             peer_time = seconds(functools.partial(peer, predict, text, 1000), setting.device)
-            found = {"truth's error": truth.own_error, "peer's error": theirs, "ours": curve[1000], "calls": calls}
+            found = {"truth's error": truth.own_error, "peer's error": theirs, "calls": calls}
+            found |= {f"ours at {budget:,}": curve[budget] for budget in (256, 1000)}
             times = {"s": time, "peer s": peer_time, "speed-up": peer_time / time}
             rows.append({"review": review, "method": method} | found | times)
     yield Table("Time to the error that the peer has after 1,000 calls of DistilBERT", rows)

@@ -234,12 +234,12 @@ def test_it_explains_more_features_than_it_has_masks_with_honest_bars():
 
 
 def test_the_default_uses_it_with_fewer_masks_where_the_model_repays_it(monkeypatch):
-    explainer = explainer_of(Local(), n_segments=36)
+    explainer = explainer_of(Local(), n_segments=64)
     monkeypatch.setattr("gpuxai.engine.cost.CHEAP", 0)
     light = explainer.explain(photo())
     monkeypatch.setattr("gpuxai.engine.cost.MAP_WORK", 100_000)
     heavy = explainer.explain(photo())
-    assert (light.record.estimator, light.record.budget) == ("surrogate", 720)
+    assert (light.record.estimator, light.record.budget) == ("surrogate", 1280)
     assert heavy.record.estimator == "feature_map"
     assert heavy.record.budget <= heavy.n_evals < 0.7 * light.n_evals
 
@@ -287,8 +287,11 @@ def test_a_volume_has_a_map_too():
     layers = [nn.Conv3d(1, 16, 2, 2), nn.ReLU(), nn.Conv3d(16, 16, 3, padding=1), nn.ReLU(), nn.AdaptiveAvgPool3d(1)]
     explainer = explainer_of(nn.Sequential(*layers, nn.Flatten(), nn.Linear(16, 1)), 27, "raw", volume=True)
     volume = 5 * torch.randn(1, 12, 12, 12)
-    result, truth = explainer.explain(volume), explainer.explain(volume, Shap(estimator="regression"), budget=20_000)
-    assert result.record.budget < 512
+    result, truth = (
+        explainer.explain(volume, budget=300),
+        explainer.explain(volume, Shap(estimator="regression"), budget=20_000),
+    )
+    assert result.record.estimator == "feature_map"
     assert relative_squared_error(result.values, truth.values) < 0.01
 
 

@@ -72,7 +72,7 @@ def test_a_few_marginal_effects_beat_regression_and_know_their_error(distributio
     game = known_game("sigmoid", 120, 0)
     truth = game.values(distribution)
     spread = np.linspace(0.3, 1, 121) if by_spread else None
-    results = [attribute(game, 120, distribution, 154, seed, spread) for seed in range(4)]  # 256 free masks
+    results = [attribute(game, 120, distribution, 192, seed, spread) for seed in range(4)]  # 256 free masks
     error = sum((result.values[0, 0] - truth).square().sum() for result in results)
     assert error / 4 < 0.01 * truth.square().sum()
     assert 0.4 < sum(result.variance.sum() for result in results) / error < 3

@@ -1,6 +1,5 @@
 """Error against calls, the coverage of the error bars, and time to equal error, on the held-out games."""
 
-import contextlib
 import functools
 import math
 from collections import defaultdict
@@ -14,17 +13,20 @@ import gpuxai
 from benchmarks import peers, subjects
 from benchmarks.accuracy import shapiq_peer
 from benchmarks.accuracy.figure import draw_curves
-from benchmarks.accuracy.suite import METHODS, OUTPUTS, SUITE, Subject
+from benchmarks.accuracy.suite import METHODS, SUITE
 from benchmarks.accuracy.trials import SEEDS, Trial, start_shapiq
 from benchmarks.harness import OUT, Setting, Table, geometric_mean, seconds
+from gpuxai.core.features import least_budget
 from gpuxai.core.masker import default_batch_size
 
-HELD_OUT = [subject for subject in SUITE if not subject.tuning]
-BUDGETS = (256, 1000)
-LADDER = (128, 180, 256, 360, 500, 700, 1000)  # our samples are nested, so the steps between cost no calls
+BUDGETS = (256, 1000)  # of the peers
+LADDER = (64, 96, 128, 150, 256, 360, 500, 1000)  # our samples are nested, so the steps between cost no calls
+REPORTED = (64, 128, 150, 256, 1000, None)  # None is the default budget
+SHAPIQ_BUDGET = 256
 PEER_OF = {"shap": "shap KernelExplainer", "lime": "lime"}
 OURS, PLAIN = "gpuxai", "gpuxai, plain regression"
-TOLERANCE = {"shap": 0.35, "lime": 0.25}
+TOLERANCE = 0.3
+PRECISIONS = ("full", "auto")
 
 
 def _mean_error(trial: Trial, method: str, estimates: Sequence[Any]) -> float:
@@ -41,77 +43,80 @@ def _peer_error(trial: Trial, method: str, budget: int) -> float:
     return _mean_error(trial, method, [trial.peer(PEER_OF[method], budget, seed) for seed in SEEDS])
 
 
-def _feasible(trial: Trial, budgets: Sequence[int]) -> list[int]:
-    return [budget for budget in budgets if budget >= 2 * trial.n_features + 2]
+def _feasible(trial: Trial, budgets: Sequence[int], with_map: bool = False) -> list[int]:
+    return [budget for budget in budgets if with_map or budget >= least_budget(trial.n_features)]
 
 
-def errors_of(trial: Trial, shapiq: Any) -> dict[tuple[str, str, int], float]:
-    """By method, estimator and budget."""
-    errors = {}
-    for budget in _feasible(trial, BUDGETS):
-        for method in METHODS:
-            errors[method, OURS, budget] = _our_error(trial, method, "auto", budget)
-            errors[method, PLAIN, budget] = _our_error(trial, method, "regression", budget)
-            errors[method, PEER_OF[method], budget] = _peer_error(trial, method, budget)
-        for name in shapiq_peer.NAMES if shapiq else ():
-            estimates = [trial.shapiq(shapiq, name, budget, seed) for seed in SEEDS]
-            errors["shap", f"shapiq {name}", budget] = _mean_error(trial, "shap", estimates)
-    return errors
+def _methods(trial: Trial) -> list[str]:
+    return [method for method in METHODS if trial.truth[method].usable]
 
 
-def coverage_of(trial: Trial) -> Iterator[tuple[tuple[str, str, str], peers.Array]]:
-    for method in METHODS:
-        for estimator, name in (("auto", OURS), ("regression", PLAIN)):
-            for seed in SEEDS:
-                truth = trial.truth[method]
-                yield (method, name, "default budget"), truth.covered(trial.gpuxai(method, estimator, seed))
-                early = trial.gpuxai(method, estimator, seed, tolerance=TOLERANCE[method])
-                if early.record.stop == "tolerance" and early.n_evals < early.record.budget:
-                    yield (method, name, "stopped early"), truth.covered(early)
+def _our_runs(trial: Trial, method: str) -> Iterator[tuple[str, list[gpuxai.Explanation]]]:
+    """For each budget's heading, a run with each seed."""
+    for budget in REPORTED:
+        if budget is None or _feasible(trial, [budget], trial.subject.has_map):
+            heading = "default" if budget is None else f"{budget:,}"
+            yield heading, [trial.gpuxai(method, "auto", seed, budget=budget) for seed in SEEDS]
+    runs = [trial.gpuxai(method, "auto", seed, budget=1000, tolerance=TOLERANCE) for seed in SEEDS]
+    if stopped := [run for run in runs if run.record.stop == "tolerance"]:
+        yield "stopped early", stopped
 
 
 def accuracy(setting: Setting) -> Iterator[Table]:
-    errors: dict[tuple[str, str], dict[str, list[float]]] = defaultdict(lambda: defaultdict(list))
-    covered: dict[tuple[str, str, str], list[peers.Array]] = defaultdict(list)
+    errors: dict[tuple[str, ...], dict[str, list[float]]] = defaultdict(lambda: defaultdict(list))
+    covered: dict[str, dict[str, list[peers.Array]]] = defaultdict(lambda: defaultdict(list))
     games = []
-    with start_shapiq(setting.shapiq_python) if setting.shapiq_python else contextlib.nullcontext() as shapiq:
-        for subject in HELD_OUT:
-            pool = None
-            for output in OUTPUTS:
-                trial = Trial(subject, output, pool)
-                found, pool = errors_of(trial, shapiq), trial.pool
-                for (method, name, budget), error in found.items():
-                    errors[method, name][f"{output}, {budget:,}"] += [error] * trial.truth[method].usable
-                for key, hits in coverage_of(trial):
-                    covered[key].append(hits)
-                pool.save()
-                row: dict[str, Any] = {"game": subject.name, "output": output, "features": trial.n_features}
-                for method in METHODS:
-                    row[f"{method}: truth's"] = trial.truth[method].own_error
-                    row[f"{method}: gpuxai"] = found[method, OURS, 1000]
-                    row[f"{method}: peer"] = found[method, PEER_OF[method], 1000]
-                    row[f"{method}: worst over plain"] = max(
-                        found[method, OURS, budget] / found[method, PLAIN, budget]
-                        for budget in _feasible(trial, BUDGETS)
-                    )
-                games.append(row)
+    for subject in SUITE:
+        trial = Trial(subject)
+        for method in _methods(trial):
+            truth = trial.truth[method]
+            row: dict[str, Any] = {"game": subject.name, "method": method, "features": trial.n_features}
+            row["the truth's"] = truth.own_error
+            for heading, runs in _our_runs(trial, method):
+                covered[method][heading] += [truth.covered(run) for run in runs]
+                row[heading] = _mean_error(trial, method, [run.values[0] for run in runs])
+                errors[subject.family, method, OURS][heading].append(row[heading])
+            for budget in _feasible(trial, BUDGETS):
+                plain = _our_error(trial, method, "regression", budget)
+                errors[subject.family, method, PLAIN][f"{budget:,}"].append(plain)
+                errors[subject.family, method, PEER_OF[method]][f"{budget:,}"].append(
+                    _peer_error(trial, method, budget)
+                )
+            games.append(row)
+        trial.pool.save()
 
-    rows = [
-        {"method": method, "estimator": name} | {column: geometric_mean(values) for column, values in columns.items()}
-        for (method, name), columns in sorted(errors.items(), key=lambda item: item[0][0] != "shap")
+    rows: list[dict[str, Any]] = [
+        {"games": family, "method": method, "estimator": name}
+        | {heading: geometric_mean(values) for heading, values in columns.items()}
+        for (family, method, name), columns in errors.items()
     ]
-    yield Table("Relative squared error by output and calls, geometric mean over the held-out games", rows)
-    yield Table("Relative squared error at 1,000 calls, by game", games)
+    yield Table("Relative squared error by calls, geometric mean over games", rows)
+    yield Table("gpuxai's relative squared error by game", games)
     rows = [
-        dict(zip(("method", "estimator", "run"), key, strict=True))
-        | {
-            "runs": len(runs),
-            "all": float(np.concatenate(runs).mean()),
-            "top five": float(np.mean([r[:5] for r in runs])),
-        }
-        for key, runs in sorted(covered.items())
+        {"method": method} | {heading: _coverage(runs) for heading, runs in by.items()}
+        for method, by in covered.items()
     ]
-    yield Table("How often the 95% intervals cover the truth", rows)
+    yield Table("How often the 95% intervals cover the truth, in percent: all values (the top five)", rows)
+
+
+def _coverage(runs: Sequence[peers.Array]) -> str:
+    return f"{100 * np.mean([run.mean() for run in runs]):.0f} ({100 * np.mean([run[:5] for run in runs]):.0f})"
+
+
+def shapiq(setting: Setting) -> Iterator[Table]:
+    """The best published estimators of Shapley values, which take the model as a black box. Each runs once a game."""
+    if setting.shapiq_python is None:
+        raise ValueError("This part needs --shapiq-python.")
+    errors: dict[str, list[float]] = defaultdict(list)
+    with start_shapiq(setting.shapiq_python) as process:
+        for subject in (subject for subject in SUITE if subject.family == "50 regions"):
+            trial = Trial(subject)
+            errors[OURS].append(_our_error(trial, "shap", "auto", SHAPIQ_BUDGET))
+            for name in shapiq_peer.NAMES:
+                errors[name].append(_mean_error(trial, "shap", [trial.shapiq(process, name, SHAPIQ_BUDGET, 0)]))
+            trial.pool.save()
+    rows = [{"estimator": name, "error": geometric_mean(values)} for name, values in errors.items()]
+    yield Table(f"Relative squared error after {SHAPIQ_BUDGET} calls, at about 50 regions", rows)
 
 
 def calls_to_reach(error: float, curve: dict[int, float]) -> int:
@@ -123,16 +128,19 @@ def calls_to_reach(error: float, curve: dict[int, float]) -> int:
     return math.ceil(math.exp(np.interp(np.log(error), np.log(falling), np.log(budgets[::-1]))))
 
 
-def _real_runs(subject: Subject, trial: Trial, device: torch.device) -> tuple[Any, Any]:
-    """gpuxai and a peer on the real model, as functions of the method and budget."""
-    network, masker = subject.network.to(device), trial.masker
+def _real_runs(trial: Trial, method: str, device: torch.device) -> tuple[Any, Any]:
+    """gpuxai as a function of its precision and budget, and the peer as one of its budget, on the real model."""
+    network, masker = trial.subject.network.to(device), trial.masker
     image, fill = masker.planes.to(device), masker.fill.to(device)
-    explainer = gpuxai.ImageExplainer(network, fill=masker.fill, output="softmax")
+    explainers = {
+        precision: gpuxai.ImageExplainer(network, fill=masker.fill, output="softmax", precision=precision)
+        for precision in PRECISIONS
+    }
 
-    def ours(method: str, budget: int) -> None:
-        explainer.explain(image, method, budget=budget, segments=masker.segments, progress=False)
+    def ours(precision: str, budget: int) -> None:
+        explainers[precision].explain(image, method, budget=budget, segments=masker.segments, progress=False)
 
-    def peer(method: str, budget: int) -> None:
+    def peer(budget: int) -> None:
         probabilities: subjects.Network = lambda batch: network(batch).softmax(1)  # noqa: E731
         batch_size = default_batch_size(image.shape, device)
         peers.PEERS[PEER_OF[method]](
@@ -143,33 +151,31 @@ def _real_runs(subject: Subject, trial: Trial, device: torch.device) -> tuple[An
 
 
 def race(setting: Setting) -> Iterator[Table]:
-    """Wall time to the error that the peer has after 1,000 calls, on the probability games."""
+    """Wall time to the error that the peer has after 1,000 calls, on the probability games of about 50 regions."""
     device = setting.device
     rows: list[dict[str, Any]] = []
     curves: dict[tuple[str, str], list[dict[int, tuple[float, float]]]] = defaultdict(list)
-    for subject in HELD_OUT:
-        trial = Trial(subject, "probability")
-        ladder = {m: {b: _our_error(trial, m, "auto", b) for b in _feasible(trial, LADDER)} for m in METHODS}
-        theirs = {m: {b: _peer_error(trial, m, b) for b in _feasible(trial, BUDGETS)} for m in METHODS}
-        trial.pool.save()
-        ours, peer = _real_runs(subject, trial, device)
-        row: dict[str, Any] = {"game": subject.name}
-        for method in (method for method in METHODS if trial.truth[method].usable):
-            calls = calls_to_reach(theirs[method][1000], ladder[method])
-            if not rows:
-                ours(method, calls), peer(method, 256)  # imports, and the choice of kernels
-            time = seconds(functools.partial(ours, method, calls), device)
-            peer_time = seconds(functools.partial(peer, method, 1000), device)
-            row |= {f"{method}: calls": calls, f"{method}: s": time, f"{method}: peer s": peer_time}
-            row[f"{method}: speed-up"] = peer_time / time
-            if 256 in theirs[method]:  # the figure's times are those measured here, scaled by the calls
-                curves[method, OURS].append({b: (e, time * b / calls) for b, e in ladder[method].items() if b >= 256})
-                curves[method, PEER_OF[method]].append(
-                    {b: (e, peer_time * b / 1000) for b, e in theirs[method].items()}
-                )
-        rows.append(row)
-        subject.network.cpu()
-    columns = [f"{method}: speed-up" for method in METHODS]
-    means = {column: geometric_mean(row[column] for row in rows if column in row) for column in columns}
+    for subject in (subject for subject in SUITE if subject.family in ("50 regions", "ViT")):
+        trial = Trial(subject)
+        for method in _methods(trial):
+            ladder = {b: _our_error(trial, method, "auto", b) for b in _feasible(trial, LADDER, subject.has_map)}
+            theirs = {budget: _peer_error(trial, method, budget) for budget in BUDGETS}
+            trial.pool.save()
+            calls = calls_to_reach(theirs[1000], ladder)
+
+            ours, peer = _real_runs(trial, method, device)
+            peer(16)  # imports, and the choice of kernels
+            peer_time = seconds(functools.partial(peer, 1000), device)
+            row: dict[str, Any] = {"game": subject.name, "method": method, "calls": calls, "peer s": peer_time}
+            for precision in PRECISIONS:
+                ours(precision, min(ladder))
+                row[f"{precision}: s"] = seconds(functools.partial(ours, precision, calls), device)
+                row[f"{precision}: speed-up"] = peer_time / row[f"{precision}: s"]
+            rows.append(row)
+            subject.network.cpu()
+
+            if subject.has_map:  # the figure's times are those measured here, scaled by the calls
+                curves[method, OURS].append({b: (e, row["full: s"] * b / calls) for b, e in ladder.items()})
+                curves[method, PEER_OF[method]].append({b: (e, peer_time * b / 1000) for b, e in theirs.items()})
     draw_curves(curves, OUT / "accuracy.png")
-    yield Table("Time to the error that the peer has after 1,000 calls", [*rows, {"game": "geometric mean"} | means])
+    yield Table("Time to the error that the peer has after 1,000 calls", rows)

@@ -8,12 +8,14 @@ import sys
 import warnings
 from typing import Any
 
-NAMES = ("OddSHAP", "ProxySHAP", "RegressionMSR")
 _OPTIONS: dict[str, Any] = {
     "OddSHAP": {},
     "ProxySHAP": {"max_order": 1, "index": "SV"},
     "RegressionMSR": {"index": "SV"},
+    "ProxySPEX": {"max_order": 1, "index": "SV", "hpo": False},  # its search takes minutes a game
+    "ShaplEIG": {"refit": "decaying", "warmstart": True, "show_progress": False},
 }
+NAMES = tuple(_OPTIONS)
 
 
 def main() -> None:

@@ -1,7 +1,4 @@
-"""The real games, and a record on disk of every mask evaluated on them.
-
-Run this module to make truth.npz: `python -m benchmarks.accuracy.suite`.
-"""
+"""The real games, and a record on disk of every mask evaluated on them."""
 
 import functools
 from dataclasses import dataclass
@@ -16,126 +13,149 @@ from torch import Tensor, nn
 import gpuxai
 from benchmarks import subjects
 from gpuxai.core.masker import Format, Rows
+from gpuxai.engine.devices import fast_dtypes
 from gpuxai.maskers.image.paint import ImageMasker
 
 TRUTH = Path(__file__).with_name("truth.npz")
 POOLS = Path(__file__).parent.parent / "pools"
-TRUTH_SEED = 1_000_003  # no run that is judged uses it
-OUTPUTS = ("probability", "logit")
+TRUTH_SEED = 1_000_003  # no run that is judged uses it, for its real masks or its free ones
 METHODS: dict[str, Any] = {"shap": gpuxai.Shap, "lime": gpuxai.Lime}
 _WEIGHTS = {
     "resnet18": "resnet18.a1_in1k",
     "resnet50": "resnet50.a1_in1k",
+    "convnext-atto": "convnext_atto.d2_in1k",
+    "efficientnet-b0": "efficientnet_b0.ra_in1k",
     "vit-tiny": "vit_tiny_patch16_224.augreg_in21k_ft_in1k",
 }
+_CPU = torch.device("cpu")
+_BATCH_SIZE = 8
 
 
 @functools.cache
-def _load(model: str, side: int) -> Any:
-    size = {"img_size": side} if model.startswith("vit") else {}
-    return timm.create_model(f"hf-hub:timm/{_WEIGHTS[model]}", pretrained=True, **size).eval()  # type: ignore[arg-type]
+def _load(model: str) -> Any:
+    return timm.create_model(f"hf-hub:timm/{_WEIGHTS[model]}", pretrained=True).eval()
 
 
 @dataclass(frozen=True)
 class Subject:
-    """A model on a photo. It gives two games: the top class's probability, and its logit."""
+    """A model on a photo, and the game of its top class."""
 
     model: str
-    side: int
     photo: str
-    segmenter: str
-    n_segments: int
-    fill: str
-    truth_calls: int  # for SHAP; LIME converges sooner, and gets half
-    tuning: bool = False  # the estimator's constants were chosen on these, so they are not reported
+    side: int = 224
+    n_segments: int = 50
+    fill: str = "mean"
+    output: str = "probability"  # or "logit"
 
     @property
     def name(self) -> str:
         photo = self.photo.split(".")[0].split("_")[0]
-        return f"{self.model}-{self.side}-{photo}-{self.segmenter}{self.n_segments}-{self.fill}"
+        return f"{self.model}-{self.side}-{photo}-{self.n_segments}-{self.fill}-{self.output}"
 
     @property
-    def network(self) -> nn.Module:
-        return _load(self.model, self.side)  # type: ignore[no-any-return]
+    def has_map(self) -> bool:
+        return not self.model.startswith("vit")
+
+    @property
+    def family(self) -> str:
+        """The games that are averaged together."""
+        if self.output == "logit":
+            return "logits"
+        if not self.has_map:
+            return "ViT"
+        return f"{self.n_segments} regions"
+
+    @property
+    def truth_calls(self) -> dict[str, int]:
+        """By method. LIME converges sooner."""
+        return {"shap": 8000, "lime": 4000} if self.n_segments < 100 else {"shap": 12_000, "lime": 6000}
+
+    @property
+    def network(self) -> Any:
+        return _load(self.model)
 
     def masker(self, segments: Any = None) -> ImageMasker:
-        config = _load(self.model, self.side).pretrained_cfg
+        config = self.network.pretrained_cfg
         transform = functools.partial(subjects.preprocess, side=self.side, statistics=(config["mean"], config["std"]))
-        factory = gpuxai.maskers.Image(transform, segments=self.segmenter, n_segments=self.n_segments, fill=self.fill)
+        factory = gpuxai.maskers.Image(transform, n_segments=self.n_segments, fill=self.fill)
         return factory(subjects.photo(self.photo), segments=segments)
 
 
+# No constant of the estimators was set on any of these.
 SUITE = [
-    Subject("resnet18", 96, "chelsea.png", "slic", 50, "mean", 16_000, tuning=True),
-    Subject("resnet18", 96, "astronaut.png", "slic", 100, "blur", 16_000, tuning=True),
-    Subject("vit-tiny", 112, "chelsea.png", "slic", 40, "black", 16_000, tuning=True),
-    Subject("resnet18", 96, "rocket.jpg", "slic", 40, "segment_mean", 16_000, tuning=True),
-    Subject("resnet18", 96, "coffee.png", "slic", 50, "mean", 16_000),
-    Subject("resnet18", 96, "motorcycle_left.png", "grid", 30, "black", 16_000),
-    Subject("resnet18", 96, "camera.png", "slic", 60, "blur", 16_000),
-    Subject("resnet18", 98, "coffee.png", "grid", 196, "mean", 32_000),
-    Subject("resnet18", 96, "coins.png", "slic", 100, "segment_mean", 16_000),
-    Subject("resnet50", 96, "camera.png", "slic", 40, "mean", 12_000),
-    Subject("vit-tiny", 112, "motorcycle_left.png", "slic", 60, "mean", 16_000),
-    Subject("resnet18", 224, "motorcycle_left.png", "slic", 50, "mean", 12_000),
+    Subject("resnet50", "chelsea.png"),
+    Subject("resnet50", "coffee.png"),
+    Subject("resnet18", "camera.png"),
+    Subject("convnext-atto", "motorcycle_left.png"),
+    Subject("efficientnet-b0", "coffee.png", fill="blur"),
+    Subject("resnet18", "motorcycle_left.png", n_segments=200),
+    Subject("resnet18", "coffee.png", side=384, n_segments=200),
+    Subject("vit-tiny", "chelsea.png"),
+    Subject("vit-tiny", "motorcycle_left.png"),
+    Subject("convnext-atto", "chelsea.png", output="logit"),
 ]
 
 
-class Pool:
-    """A subject's logits by mask. Each is computed once and kept on disk, so that an idea can be tried in seconds.
+class _Body(nn.Module):
+    """A timm model up to its last feature map, or a ViT up to its class token."""
 
-    With a `target`, only its probability and logit are kept, as the long runs need no more.
+    def __init__(self, subject: Subject) -> None:
+        super().__init__()
+        self.network = subject.network
+        self.has_map = subject.has_map
+
+    def forward(self, batch: Tensor) -> Tensor:
+        features: Tensor = self.network.forward_features(batch)
+        return features if self.has_map else features[:, :1]
+
+
+class Pool:
+    """A subject's logits by mask. The body's output is kept, on disk too, so that an idea can be tried in seconds.
+
+    The body runs in bfloat16 where the CPU has it, as it does for users. The head runs anew each time, in float32.
     """
 
-    def __init__(self, subject: Subject, masker: ImageMasker, target: int | None = None) -> None:
-        self._path = POOLS / f"{subject.name}-{'runs' if target is None else 'truth'}.npz"
-        self._target = target
-        self._render = masker.renderer(Format(torch.device("cpu"), channels_last=True))
-        self._network = subjects.tuned(subject.network, masker.planes, "full")
-        self._known: dict[bytes, Any] = {}
-        if self._path.exists():
-            with np.load(self._path) as stored:
-                self._known = dict(zip(map(bytes, stored["masks"]), stored["outputs"], strict=True))
-        self._n_saved = len(self._known)
+    def __init__(self, subject: Subject, masker: ImageMasker, remembers: bool = True) -> None:
+        self._folder = POOLS / subject.name
+        self._remembers = remembers
+        self._render = masker.renderer(Format(_CPU, channels_last=True))
+        precision = "bfloat16" if torch.bfloat16 in fast_dtypes(_CPU) else "full"
+        self._body = subjects.tuned(_Body(subject).eval(), masker.planes, precision)
+        self._head = subject.network.forward_head
+        self._known: dict[bytes, Tensor] = {}
+        self._unsaved: list[bytes] = []
+        for path in sorted(self._folder.glob("*.pt")) if remembers else ():
+            stored = torch.load(path, mmap=True)
+            self._known.update(zip(_keys(stored["masks"]), stored["features"], strict=True))
 
-    @torch.no_grad()
     def __call__(self, masks: Tensor) -> Tensor:
-        keys = list(map(bytes, np.packbits(masks.numpy(), axis=1)))
+        if not self._remembers:
+            self._known.clear()
+        keys = _keys(np.packbits(masks.numpy(), axis=1))
         new = list({key: row for row, key in enumerate(keys) if key not in self._known}.values())
-        for rows in (new[start : start + 12] for start in range(0, len(new), 12)):
-            outputs = self._network(self._render(Rows(masks[rows], masks[rows])))
-            if self._target is not None:
-                outputs = torch.stack([outputs.softmax(1), outputs], 2)[:, self._target].clone()
-            self._known.update(zip((keys[row] for row in rows), outputs.numpy(), strict=True))
-        return torch.from_numpy(np.stack([self._known[key] for key in keys]))
+        for start in range(0, len(new), _BATCH_SIZE):
+            rows = new[start : start + _BATCH_SIZE]
+            # An explainer that watches the model must see the same operations whether or not a mask is on record.
+            with torch.no_grad(), torch._C.DisableTorchFunction():  # noqa: SLF001
+                features = self._body(self._render(Rows(masks[rows], masks[rows])))
+            self._known.update(zip((keys[row] for row in rows), features.clone(), strict=True))
+            self._unsaved += [keys[row] for row in rows]
+        with torch.no_grad():
+            logits: Tensor = self._head(torch.stack([self._known[key] for key in keys]).float())
+        return logits
 
     def save(self) -> None:
-        if len(self._known) > self._n_saved:
-            POOLS.mkdir(exist_ok=True)
-            masks = np.frombuffer(b"".join(self._known), np.uint8).reshape(len(self._known), -1)
-            np.savez(
-                partial := self._path.with_suffix(".part.npz"),
-                masks=masks,
-                outputs=np.stack(list(self._known.values())),
-            )
-            partial.replace(self._path)
-            self._n_saved = len(self._known)
+        """Add a file with the masks that are new."""
+        if not self._unsaved:
+            return
+        self._folder.mkdir(parents=True, exist_ok=True)
+        masks = torch.tensor([list(key) for key in self._unsaved], dtype=torch.uint8)
+        features = torch.stack([self._known[key] for key in self._unsaved])
+        partial = self._folder / "partial"
+        torch.save({"masks": masks, "features": features}, partial)
+        partial.replace(self._folder / f"{len(list(self._folder.iterdir()))}.pt")
+        self._unsaved = []
 
 
-def truth_of(subject: Subject) -> dict[str, Any]:
-    """Long runs of plain regression: values and standard errors `[output, D]`, and the segments they are for."""
-    with np.load(TRUTH) as stored:  # a subject keeps its segments, which another scikit-image might draw otherwise
-        masker = subject.masker(stored.get(f"{subject.name}/segments"))
-    target = int(subject.network(masker.planes[None]).argmax())
-    pool = Pool(subject, masker, target)
-    arrays = {"segments": masker.segments.numpy().astype(np.uint8), "target": np.array(target)}
-    for (name, method), calls in zip(METHODS.items(), (subject.truth_calls, subject.truth_calls // 2), strict=True):
-        result = gpuxai.explain_game(pool, masker.features.count, method(estimator="regression"), calls, TRUTH_SEED)
-        assert result.stderr is not None
-        arrays |= {f"{name}/values": result.values.numpy(), f"{name}/stderr": result.stderr.numpy()}
-        pool.save()
-    return {f"{subject.name}/{key}": array for key, array in arrays.items()}
-
-
-if __name__ == "__main__":
-    np.savez_compressed(TRUTH, **{key: array for subject in SUITE for key, array in truth_of(subject).items()})
+def _keys(packed_masks: Any) -> list[bytes]:
+    return [row.tobytes() for row in np.asarray(packed_masks)]

@@ -127,7 +127,7 @@ def usual_budget(n_features: int, least: int = 512) -> int:
 
 def map_budget(n_features: int) -> int:
     """With a feature map, so many masks give no more error than `usual_budget` does without one."""
-    return 200 + 5 * n_features
+    return 400 + 5 * n_features
 
 
 def one_fit_budget(n_features: int) -> int:

@@ -38,7 +38,8 @@ _CELL = Recipe(
     offset_variance=4.0,  # a cell's many channels are worth about so many independent columns
 )
 _MASKS_PER_STEP = 32  # a larger sample repays more steps than the least, and can afford them
-_MOST_STEPS = 24
+_MOST_STEPS = 12
+_ROWS_FOR_LONGER_RUNS = (1100, 1500)  # they keep the fit under a tenth of a ResNet-50 explanation on a CPU
 _WHITENING_RIDGE = 2.5  # times the mean variance of a cell's channels
 _EVIDENCE_SHARE = 0.1  # of the fit targets' importance, for the targets' own evidence
 _COVARIANCE_ELEMENTS = {"cpu": 1 << 19, "cuda": 1 << 24}  # of the training covariances that are solved together
@@ -52,7 +53,7 @@ class MapProcess:
     """
 
     def __init__(self, training: TrainingSet, link: Link, maps: Tensor) -> None:
-        by_cell = maps.transpose(0, 1)
+        by_cell = _merged(maps.transpose(0, 1))
         evidence = link.evidence(_centred(by_cell))  # [C, N, T]
         n_steps = min(_MOST_STEPS, max(_CELL.n_steps, len(maps) // _MASKS_PER_STEP))
         hyperparameters = learn(replace(_CELL, n_steps=n_steps), training, map_fit_targets(link, by_cell))
@@ -119,6 +120,12 @@ def map_fit_targets(link: Link, by_cell: Tensor) -> Tensor:
     whitened = _unit_variance(torch.linalg.solve_triangular(factor, channels.mT, upper=False).mT)
     evidence = _unit_variance(link.evidence(centred))
     return torch.cat([(1 - _EVIDENCE_SHARE) ** 0.5 * whitened, _EVIDENCE_SHARE**0.5 * evidence], 2)
+
+
+def _merged(by_cell: Tensor) -> Tensor:
+    """Add up runs of cells `[C, N, R]` if N is large. A process then learns a wider area well, but costs N³."""
+    run_length = 1 + sum(by_cell.shape[1] > n_rows for n_rows in _ROWS_FOR_LONGER_RUNS)
+    return torch.stack([run.sum(0) for run in by_cell.split(run_length)])
 
 
 def _centred(by_cell: Tensor) -> Tensor:

@@ -27,7 +27,7 @@ from gpuxai.estimation.uncertainty import TINY
 _FREE_SEED = 1 << 40  # added to the user's, so that the free masks are not the evaluated ones
 # The values' squared error goes with D / M, and the free masks' share of it with 1 / their number. So many for each
 # call per feature keep that share to a few percent.
-_FREE_MASKS_PER_CALL_PER_FEATURE = 200
+_FREE_MASKS_PER_CALL_PER_FEATURE = 160
 _LEAST_FREE_MASKS = 256
 # With no map and few logits a free mask costs little, and an easy game's error is small enough to feel its noise.
 _FEW_LOGITS = 4

@@ -42,7 +42,8 @@ _MOST_OPTIMISM = 0.5
 _LEAST_SHARE_WITH_MAP = 0.95
 
 # Step 3.
-_MASKS_PER_FEATURE_FOR_HALF_TRUST = 150
+_MASKS_PER_FEATURE_FOR_HALF_TRUST = 50
+_TIMES_MORE_IF_UNEVEN = 3  # masks that were drawn by the output's spread give a noisier correction
 _SIGNAL_TO_NOISE_FOR_TRUST = 1.5  # a correction whose square exceeds this many times its variance earns trust
 
 # Step 4. These are not derived. They were set on other games than the accuracy suite's, and checked on those.
@@ -231,10 +232,11 @@ def _trust(design: Design, residual_fit: Fit) -> Tensor:
     noise is the greater harm. Trust tends to 1 as the masks grow, so the result converges to the true values.
     """
     n_masks, n_features = _counts(design)
-    # By the budget: 1 - 150·D / (M + 150·D) · (N / M)². The first factor falls as the masks grow. The second is 1 until
+    # By the budget: 1 - 50·D / (M + 50·D) · (N / M)². The first factor falls as the masks grow. The second is 1 until
     # they outnumber the training rows. From there the surrogate stops improving while the correction still does, so
     # trust rises faster.
     half_trust_masks = _MASKS_PER_FEATURE_FOR_HALF_TRUST * n_features
+    half_trust_masks = half_trust_masks * torch.where(design.complementary[:, 0], 1, _TIMES_MORE_IF_UNEVEN)
     training_share = (MOST_TRAINING_ROWS / n_masks).clamp_max(1)  # N / M
     by_budget = 1 - half_trust_masks / (n_masks + half_trust_masks) * training_share.square()
     # By the evidence, as in James-Stein shrinkage: a correction that stands out of its own noise shows a true bias.
