@@ -17,6 +17,7 @@ package, start at `rounds.estimate`, which uses the rest in this order:
       covariance, learning       those processes' covariance, and its hyperparameters
       marginals                  the surrogate's values
       moments                    the values of its residuals
+      surrogate_error            the error bars
 
 `selection`, `penalties` and `nonlinear` fit sparser or richer models afterwards, with no more calls.
 

@@ -13,7 +13,7 @@ Only the second term rests on the model's calls, and it is small if the surrogat
 4. Estimate the variance of the result.
 5. Blend the result with the plain fit, by which has less variance.
 
-Only the choice in step 1 reads anything back from the GPU. The package's docstring has the key to the shapes.
+Only the choice of the feature map reads anything back from the GPU. The package's docstring has the key to the shapes.
 """
 
 import math
@@ -26,7 +26,7 @@ from torch import Tensor
 
 from gpuxai.core.checks import is_out_of_memory
 from gpuxai.core.evaluator import N_ENDS
-from gpuxai.estimation import marginals
+from gpuxai.estimation import marginals, surrogate_error
 from gpuxai.estimation.distributions import CustomKernelDistribution
 from gpuxai.estimation.evaluated import EvaluatedSample
 from gpuxai.estimation.moments import MomentRegression, SizeMoments
@@ -36,7 +36,7 @@ from gpuxai.estimation.surrogate import MOST_TRAINING_ROWS, Surrogate
 from gpuxai.estimation.uncertainty import TINY, Uncertainty
 
 # Step 1.
-_LEAST_ALLOWANCE = 1.25  # for the noise of the comparison; these three were set with the constants of step 4
+_LEAST_ALLOWANCE = 1.25  # for the noise of the comparison; these three were set with those of `surrogate_error`
 _OPTIMISM = 0.75
 _MOST_OPTIMISM = 0.5
 _LEAST_SHARE_WITH_MAP = 0.95
@@ -45,16 +45,6 @@ _LEAST_SHARE_WITH_MAP = 0.95
 _MASKS_PER_FEATURE_FOR_HALF_TRUST = 50
 _TIMES_MORE_IF_UNEVEN = 3  # masks that were drawn by the output's spread give a noisier correction
 _SIGNAL_TO_NOISE_FOR_TRUST = 1.5  # a correction whose square exceeds this many times its variance earns trust
-
-# Step 4. These are not derived. They were set on other games than the accuracy suite's, and checked on those.
-_ERROR_FACTOR = 0.8
-_MAP_ERROR_FACTOR = 0.5  # less, as a cell's noise reaches only the features that it sees
-_UNCONSTRAINED_ERROR_FACTOR = 1.5  # LIME and Banzhaf must also find the values' sum
-_FEW_RESIDUALS = 5  # over their effective number: about what Student's t adds to a 95% interval's square
-# These were set on the coverage benchmark.
-_MOST_PEAK_FACTOR = 4  # a missed peak at most doubles a bar, so a game that was learnt well keeps narrow ones
-_SMALL_MASKS_PER_FEATURE = 6
-_TINY_SAMPLE = (24, 64)  # up to the first the bars are at least plain regression's; that fades by the second
 
 # Step 5.
 _GAIN_FOR_FULL_SHARE = 0.5  # the share of the plain fit's variance that the surrogate must remove to replace it
@@ -170,17 +160,11 @@ def refine(
     values = surrogate_fit.values + value_correction
     base = surrogate_fit.base + base_correction
 
-    # Step 4. At full trust the error is the sandwich variance of the correction, which the error bars take as it is
-    # widened for a small sample. At no trust it is the surrogate's own.
-    squared_trust = trust.square()[:, :, None]
-    uncorrected = (1 - squared_trust) * _own_error(design, values, residual_fit, surrogate.uses_map)
-    variance = uncorrected + squared_trust * residual_fit.variance + surrogate_fit.variance
-    squared_stderr = uncorrected + squared_trust * residual_fit.uncertainty.squared_stderr() + surrogate_fit.variance
-    floor = _least_variance(design, outputs, squared_stderr, plain.uncertainty)
-    # A network's logits or feature map would have shown such a peak coming.
-    is_opaque = torch.tensor([one.maps is None and not one.logits.shape[1] for one in batch]).to(floor.device)
-    floor = torch.maximum(floor * is_opaque[:, None, None], _tiny_sample_variance(design, plain))
-    squared_stderr = squared_stderr.maximum(floor).maximum(residual_fit.uncertainty.floor)
+    # Step 4.
+    variance, squared_stderr = surrogate_error.variances(
+        design, values, trust, residual_fit, surrogate_fit.variance, surrogate.uses_map
+    )
+    squared_stderr = squared_stderr.maximum(surrogate_error.floor(batch, design, outputs, squared_stderr, plain))
 
     # Step 5. A plain fit with no variance is exact, as it is for an additive game, and stays as it is.
     plain_variance = torch.where(design.complementary, plain.variance, _UNEVEN_SAMPLE_FACTOR * plain.variance)
@@ -188,7 +172,7 @@ def refine(
     usable = surrogate.factorised[:, None] & ~surrogate.saturated & (plain.variance > 0).any(2)
     share = (gain / _GAIN_FOR_FULL_SHARE).nan_to_num(0).clamp(0, 1) * usable  # [G, T]
     # With too few masks to fix its slopes, the plain fit is only the last resort.
-    n_masks, n_features = _counts(design)
+    n_masks, n_features = design.counts()
     is_finite = values.isfinite().all(2) & squared_stderr.isfinite().all(2)
     share = torch.where(n_masks < 2 * n_features + 2, surrogate.factorised[:, None].double(), share) * is_finite
     fit = Fit(
@@ -231,7 +215,7 @@ def _trust(design: Design, residual_fit: Fit) -> Tensor:
     Adding all of it removes the surrogate's bias, but brings in the noise of a plain regression. With few masks that
     noise is the greater harm. Trust tends to 1 as the masks grow, so the result converges to the true values.
     """
-    n_masks, n_features = _counts(design)
+    n_masks, n_features = design.counts()
     # By the budget: 1 - 50·D / (M + 50·D) · (N / M)². The first factor falls as the masks grow. The second is 1 until
     # they outnumber the training rows. From there the surrogate stops improving while the correction still does, so
     # trust rises faster.
@@ -243,60 +227,6 @@ def _trust(design: Design, residual_fit: Fit) -> Tensor:
     noise_to_signal = _ratio_of_sums(residual_fit.uncertainty.squared_stderr(), residual_fit.values.square())
     by_evidence = 1 - _SIGNAL_TO_NOISE_FOR_TRUST * noise_to_signal
     return torch.maximum(by_budget, by_evidence)
-
-
-def _own_error(design: Design, values: Tensor, residual_fit: Fit, uses_map: bool) -> Tensor:
-    """The expected squared error `[G, T, D]` of the surrogate's own `values`, before any correction.
-
-    A Bayesian linear fit under noise of variance σ² errs by about σ² / (M + D) in each value, with more masks than
-    features or fewer. The held-out residuals give σ² in two ways: by their mean square, and by their sandwich variance,
-    which also knows which rows move the values most. The geometric mean of the two foretold real errors best.
-    """
-    n_masks, n_features = _counts(design)
-    weights = (design.weights / design.weights.sum(1, keepdim=True).clamp_min(TINY))[:, None]  # [G, 1, M]
-    share_kept = design.masks.sum(2, keepdim=True) / n_features[:, :, None]
-    feature_variance = (weights @ (share_kept * (1 - share_kept)))[:, 0].clamp_min(TINY)  # [G, 1], within a size
-    mean_square = (weights * design.unsampled[:, None]) @ residual_fit.residuals.square()
-    from_mean_square = mean_square[:, 0] / feature_variance  # [G, T]
-    from_sandwich = residual_fit.variance.sum(2) * n_masks / n_features
-    noise = from_mean_square.sqrt() * from_sandwich.sqrt()
-
-    factor = _MAP_ERROR_FACTOR if uses_map else _ERROR_FACTOR
-    if not design.constrained:
-        factor *= _UNCONSTRAINED_ERROR_FACTOR
-    # Where a few residuals make up σ², it is as uncertain as a variance of so few draws (Kish's effective sample size).
-    squares = residual_fit.residuals.square()
-    shares = squares / squares.sum(1, keepdim=True).clamp_min(TINY)
-    widening = 1 + _FEW_RESIDUALS * shares.square().sum(1)
-    mean_error = factor * widening * noise / (n_masks + n_features)  # [G, T]
-    # A feature that matters more is in more interactions, and its value is further off.
-    relative_size = values.abs() / (values.abs().sum(2, keepdim=True) / n_features[:, :, None]).clamp_min(TINY)
-    return mean_error[:, :, None] * (1 + relative_size) / 2 * design.valid_features[:, None]
-
-
-def _least_variance(design: Design, outputs: Tensor, variance: Tensor, plain: Uncertainty) -> Tensor:
-    """A floor for the surrogate's `variance` `[G, T, D]`, for a peak in the game that no mask came near.
-
-    The surrogate cannot foresee one, so it would miss it as the plain fit does. A probability is bounded, so there the
-    risk fades once the sample is not small.
-    """
-    n_masks, n_features = _counts(design)
-    is_unbounded = ((outputs < 0) | (outputs > 1)).any(1)  # [G, T]
-    is_small = n_masks < _SMALL_MASKS_PER_FEATURE * n_features
-    return plain.missed_draw.minimum(_MOST_PEAK_FACTOR * variance) * (is_unbounded | is_small)[:, :, None]
-
-
-def _tiny_sample_variance(design: Design, plain: Fit) -> Tensor:
-    """Another floor. The hyperparameters can fit a handful of masks so well that no held-out residual is honest."""
-    n_masks, _ = _counts(design)
-    full_until, gone_by = _TINY_SAMPLE
-    doubt = ((gone_by - n_masks) / (gone_by - full_until)).clamp(0, 1)
-    return doubt[:, :, None] * plain.uncertainty.squared_stderr()
-
-
-def _counts(design: Design) -> tuple[Tensor, Tensor]:
-    """Each input's own M and D, as `[G, 1]` float64."""
-    return design.valid_rows.sum(1, keepdim=True).double(), design.valid_features.sum(1, keepdim=True).double()
 
 
 def _ratio_of_sums(numerator: Tensor, denominator: Tensor) -> Tensor:

@@ -93,6 +93,10 @@ class Design:
             rows = slice(start, start + step)
             yield rows, masks[:, rows].view(torch.uint8).double()
 
+    def counts(self) -> tuple[Tensor, Tensor]:
+        """Each input's own M and D, as `[G, 1]` float64."""
+        return self.valid_rows.sum(1, keepdim=True).double(), self.valid_features.sum(1, keepdim=True).double()
+
     def unsampled_by_pair(self, rows: slice) -> Tensor:
         """The mean `unsampled` of each pair in a block, `[G, B / 2, 1]`."""
         return torch.unflatten(self.unsampled[:, rows], 1, (-1, 2)).mean(2, keepdim=True)
