@@ -18,7 +18,7 @@ from gpuxai.engine import training_mode
 # than double the time for a given number of masks, which is what the peers' front ends are judged by.
 SURROGATE_WORK = 25_000_000
 CHEAP = 2_500_000  # below this, plain regression on more masks reaches a given error sooner than the surrogate does
-MAP_WORK = 100_000_000  # below this, the fit to a feature map takes longer than the calls that it saves
+MAP_WORK = 100_000_000  # about where a feature map's fit repays its time; reckoned from that time, not measured
 _RENDERING_WORK = 6  # takes as long as rendering one element of an image
 RENDERING_BOUND = 32  # for each element of the input; below it, rendering is the greater part of the work
 

@@ -20,7 +20,6 @@ from gpuxai.engine.pooling import PoolingWatcher
 from gpuxai.engine.probe import Probe
 from gpuxai.engine.shadows import Shadows
 
-HEAD_CALLS = 3
 _MOST_TARGETS = 32  # the fit's time grows with each, and past this many it outweighs the calls that it saves
 _N_RANDOM_DIRECTIONS = 40  # they show which regions a position sees, whatever the classes
 _MOST_MISMATCH = 0.05  # of the gap between two masks' scores; it leaves room for 16-bit rounding
@@ -43,7 +42,7 @@ def with_feature_map(probe: Probe, n_poolings: int, runner: Runner, batcher: Bat
     rows = [len(probe.masks) - 1, 0, 1]  # most kept, all kept and none kept
     columns = _columns_to_learn(probe)
     swap = _SwappedPooling(n_poolings, runner, columns)
-    probe = replace(probe, n_evals=probe.n_evals + HEAD_CALLS)
+    probe = replace(probe, n_evals=probe.n_evals + len(rows))
     try:
         with cost.uncompiled():
             (scores,) = batcher.scores(replace(runner, forward=swap.forward), [probe.masker], [probe.masks[rows]])

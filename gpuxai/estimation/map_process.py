@@ -39,7 +39,7 @@ _CELL = Recipe(
 )
 _MASKS_PER_STEP = 32  # a larger sample repays more steps than the least, and can afford them
 _MOST_STEPS = 12
-_ROWS_FOR_LONGER_RUNS = (1100, 1500)  # they keep the fit under a tenth of a ResNet-50 explanation on a CPU
+_ROWS_FOR_LONGER_RUNS = (1100, 1500)  # past each, one more cell joins each run; see `_merged`
 _WHITENING_RIDGE = 2.5  # times the mean variance of a cell's channels
 _EVIDENCE_SHARE = 0.1  # of the fit targets' importance, for the targets' own evidence
 _COVARIANCE_ELEMENTS = {"cpu": 1 << 19, "cuda": 1 << 24}  # of the training covariances that are solved together

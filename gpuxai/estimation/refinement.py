@@ -36,10 +36,11 @@ from gpuxai.estimation.surrogate import MOST_TRAINING_ROWS, Surrogate
 from gpuxai.estimation.uncertainty import TINY, Uncertainty
 
 # Step 1.
-_LEAST_ALLOWANCE = 1.25  # for the noise of the comparison; these three were set with those of `surrogate_error`
-_OPTIMISM = 0.75
-_MOST_OPTIMISM = 0.5
-_LEAST_SHARE_WITH_MAP = 0.95
+# The map is kept while its held-out error is within an allowance of the other surrogate's; see `_learn_map`.
+_LEAST_ALLOWANCE = 1.25  # for the noise of the comparison
+_OPTIMISM = 0.75  # times D / M, added to that
+_MOST_OPTIMISM = 0.5  # the most that is added
+_LEAST_SHARE_WITH_MAP = 0.95  # of the masks, which must have shown a map
 
 # Step 3.
 _MASKS_PER_FEATURE_FOR_HALF_TRUST = 50

@@ -22,7 +22,7 @@ from gpuxai.estimation.uncertainty import TINY
 MOST_TRAINING_ROWS = 2048  # must be even, so that no pair is split
 _CALIBRATION_RIDGE = 10  # times one row's mean squared error: a prior variance of 1/10 on each adjustment's amount
 _POOLED_SHARE = 0.6  # of the fit targets' importance
-_MAP_PREFERENCE = 1.3  # held-out residuals flatter the process without the map, so its share is raised by this
+_MAP_PREFERENCE = 1.3  # held-out residuals flatter the process without the map, so the map's is raised by this
 _CHUNK_ELEMENTS = 1 << 21  # of the columns that are predicted at a time
 
 # These were set with those of `learning`.
